@@ -1,0 +1,1 @@
+"""Count and measure objects in whole-organ microscopy, block by block."""

@@ -1,0 +1,1 @@
+"""Runs stages over blocks: scheduling, completion records, leases and progress."""

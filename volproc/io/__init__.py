@@ -1,0 +1,1 @@
+"""Reading sources, and reading and writing stores, tables and annotations."""

@@ -1,0 +1,1 @@
+"""Plain functions on arrays: NumPy in, NumPy out."""
