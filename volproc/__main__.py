@@ -1,0 +1,4 @@
+from volproc.cli import console
+
+if __name__ == "__main__":
+    console()
