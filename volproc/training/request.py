@@ -1,0 +1,40 @@
+"""What `volproc train` hands to a recipe's training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+
+from volproc.io.fingerprint import digest
+from volproc.models.file import Model
+from volproc.training.budget import Budget
+from volproc.training.checkpoint import Checkpoint
+
+Settings = TypeVar("Settings")
+
+
+@dataclass(frozen=True)
+class Request(Generic[Settings]):
+    data: list[Path]
+    output: Path
+    settings: Settings
+    budget: Budget
+    device: torch.device
+    start: Model | None = None
+    """The model to go on from."""
+    channel: int | str | None = None
+    seed: int = 0
+
+    @property
+    def picture_path(self) -> Path:
+        return self.output.with_suffix(".png")
+
+    def checkpoint(self, *data: object) -> Checkpoint:
+        """The checkpoint that only these settings, this start and this `data` may resume."""
+        start = self.start and self.start.sha256
+        return Checkpoint.beside(
+            self.output, digest(self.settings, start, self.channel, self.seed, data)
+        )
