@@ -1,0 +1,65 @@
+"""Colour to grey by correlation (Nafchi et al. 2017), and the network's view of a stack."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+_LEVEL_SAMPLES = 4096
+
+
+def correlation_weights(pixels: np.ndarray) -> tuple[float, ...]:
+    """Weigh each channel by how well it follows a contrast map. The weights sum to 1.
+
+    `pixels` is (count, channels), between 0 and 1. The method offers two contrast maps, the
+    mean times the spread between channels or times its complement. We keep the one whose grey
+    varies more.
+
+    >>> ramp = np.linspace(0, 1, 50)
+    >>> np.round(correlation_weights(np.stack([ramp, ramp, ramp], axis=1)), 3).tolist()
+    [0.333, 0.333, 0.333]
+    """
+    channels = pixels.shape[1]
+    if channels == 1:
+        return (1.0,)
+    pixels = pixels.astype(float)
+    mean = pixels.mean(axis=1)
+    spread = pixels.std(axis=1, ddof=1) * np.sqrt(channels)  # 1 for a pure primary
+    candidates = [_weigh(pixels, mean * spread), _weigh(pixels, mean * (1 - spread))]
+    return tuple(max(candidates, key=lambda weights: (pixels @ weights).std()).tolist())
+
+
+def _weigh(pixels: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    centred, target = pixels - pixels.mean(axis=0), contrast - contrast.mean()
+    norms = np.linalg.norm(centred, axis=0) * np.linalg.norm(target)
+    correlation = target @ centred / np.maximum(norms, 1e-9)
+    if np.ptp(correlation) < 1e-6:
+        return np.full(len(correlation), 1 / len(correlation))
+    share = np.abs(correlation) / np.abs(correlation).sum()
+    rank = (correlation - correlation.min()) / np.ptp(correlation) - 0.5
+    weights = np.abs(share + np.minimum(share, rank))
+    return weights / weights.sum()
+
+
+def relative_grey(
+    channels: Sequence[np.ndarray], weights: Sequence[float], binning: int = 1
+) -> np.ndarray:
+    """Mix (z, y, x) channels, average `binning`² pixels, and divide by the background's level.
+
+    That level is the stack's 90th percentile, so the lamp and the bit depth do not count, and
+    a stack with no cell in it is not stretched until its noise looks like cells.
+    """
+    planes, height, width = channels[0].shape
+    rows, columns = -(-height // binning), -(-width // binning)
+    grey = np.empty((planes, rows, columns), np.float32)
+    for z in range(planes):
+        plane = np.multiply(channels[0][z], weights[0], dtype=np.float32)
+        for channel, weight in zip(channels[1:], weights[1:], strict=True):
+            plane += np.multiply(channel[z], weight, dtype=np.float32)
+        if height % binning or width % binning:
+            plane = np.pad(plane, [(0, -height % binning), (0, -width % binning)], "edge")
+        grey[z] = cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA)
+    sample = grey.ravel()[:: grey.size // _LEVEL_SAMPLES | 1]
+    rank = len(sample) * 9 // 10
+    grey /= max(np.partition(sample, rank)[rank], np.finfo(np.float32).eps)
+    return grey

@@ -1,0 +1,154 @@
+"""Neurons as outlines in their planes of best focus, and the steps that find them in masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Neuron:
+    """A solid shape in one plane."""
+
+    plane: int
+    outline: np.ndarray
+    """Every pixel of its border, in order, as int32 (x, y)."""
+    area_px: int
+    y: float
+    x: float
+
+    @classmethod
+    def from_mask(cls, mask: np.ndarray, plane: int, top: int = 0, left: int = 0) -> Neuron:
+        """The largest piece of a mask whose corner is at (top, left), with its holes filled."""
+        pieces, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+        border = max(pieces, key=cv2.contourArea)
+        solid = np.zeros(mask.shape, np.uint8)
+        cv2.drawContours(solid, [border], 0, 1, cv2.FILLED)
+        moments = cv2.moments(solid, binaryImage=True)
+        area = moments["m00"]
+        outline = border[:, 0] + np.array([left, top], np.int32)
+        y, x = top + moments["m01"] / area, left + moments["m10"] / area
+        return cls(plane, outline, round(area), y, x)
+
+    @property
+    def circle_fill(self) -> float:
+        """The share of its minimum enclosing circle that it fills."""
+        radius = cv2.minEnclosingCircle(self.outline)[1] + 0.5  # out to the pixels' edges
+        return self.area_px / (math.pi * radius**2)
+
+    def touches_edge(self, height: int, width: int) -> bool:
+        left, top, columns, rows = cv2.boundingRect(self.outline)
+        return top == 0 or left == 0 or top + rows == height or left + columns == width
+
+    def paint(self, plane: np.ndarray, value: int) -> None:
+        cv2.drawContours(plane, [self.outline], 0, value, cv2.FILLED)
+
+
+def paint_labels(neurons: Sequence[Neuron], shape: Sequence[int]) -> np.ndarray:
+    """A (z, y, x) label stack in which the neurons are 1..N. Small ones lie over large ones."""
+    labels = np.zeros(shape, np.int32)
+    for index in sorted(range(len(neurons)), key=lambda i: -neurons[i].area_px):
+        neurons[index].paint(labels[neurons[index].plane], index + 1)
+    return labels
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The numbers in the three steps after the network. The defaults are the paper's."""
+
+    min_area_px: int = 500
+    min_edge_area_px: int = 200
+    max_area_px: int | None = None
+    """Blobs are not merged into anything larger."""
+    min_merge_overlap: float = 0.0
+    """The share of the smaller blob that must lie over the bigger. 0 is any overlap."""
+    min_circle_fill: float = 0.3
+
+
+@dataclass
+class _Blob:
+    plane: int
+    top: int
+    left: int
+    mask: np.ndarray
+    area_px: int
+
+    @property
+    def bottom(self) -> int:
+        return self.top + self.mask.shape[0]
+
+    @property
+    def right(self) -> int:
+        return self.left + self.mask.shape[1]
+
+    def view(self, top: int, left: int, bottom: int, right: int) -> np.ndarray:
+        return self.mask[top - self.top : bottom - self.top, left - self.left : right - self.left]
+
+    def overlap_px(self, other: _Blob) -> int:
+        top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
+        left, right = max(self.left, other.left), min(self.right, other.right)
+        if top >= bottom or left >= right:
+            return 0
+        shared = (top, left, bottom, right)
+        return np.count_nonzero(self.view(*shared) & other.view(*shared))
+
+    def absorb(self, other: _Blob) -> None:
+        top, left = min(self.top, other.top), min(self.left, other.left)
+        shape = (max(self.bottom, other.bottom) - top, max(self.right, other.right) - left)
+        mask = np.zeros(shape, bool)
+        for part in (self, other):
+            rows = slice(part.top - top, part.bottom - top)
+            mask[rows, part.left - left : part.right - left] |= part.mask
+        self.top, self.left, self.mask, self.area_px = top, left, mask, np.count_nonzero(mask)
+
+
+def find_neurons(masks: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:
+    """Turn each plane's mask into neurons, in raster order of their first pixels.
+
+    1. Drop small blobs.
+    2. Merge blobs that overlap in consecutive planes, into the plane of the bigger.
+    3. Fill holes, and drop blobs that fill little of their enclosing circle.
+    """
+    blobs = [blob for z, mask in enumerate(masks) for blob in _large_blobs(mask, z, limits)]
+    solid = [Neuron.from_mask(b.mask, b.plane, b.top, b.left) for b in _merge(blobs, limits)]
+    neurons = [neuron for neuron in solid if neuron.circle_fill >= limits.min_circle_fill]
+    return sorted(neurons, key=lambda n: (n.plane, n.outline[0, 1], n.outline[0, 0]))
+
+
+def _large_blobs(mask: np.ndarray, plane: int, limits: Limits) -> Iterator[_Blob]:
+    # Tracing borders touches far fewer pixels than labelling would, in a plane this sparse.
+    borders, tree = cv2.findContours(mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    for index, border in enumerate(borders):
+        if tree[0, index, 3] >= 0:  # the border of a hole
+            continue
+        left, top, columns, rows = cv2.boundingRect(border)
+        at_edge = 0 in (top, left) or top + rows == mask.shape[0] or left + columns == mask.shape[1]
+        least_px = limits.min_edge_area_px if at_edge else limits.min_area_px
+        if rows * columns < least_px:
+            continue
+        own = np.zeros((rows, columns), np.uint8)
+        cv2.drawContours(own, borders, index, 1, cv2.FILLED, cv2.LINE_8, tree, 1, (-left, -top))
+        area_px = cv2.countNonZero(own)
+        if area_px >= least_px:
+            yield _Blob(plane, top, left, own.view(bool), area_px)
+
+
+def _merge(blobs: list[_Blob], limits: Limits) -> list[_Blob]:
+    """Biggest first, so that a faint blob between two cells joins one and does not link them."""
+    kept: dict[int, list[_Blob]] = {}
+    for blob in sorted(blobs, key=lambda blob: -blob.area_px):
+        host, most_px = None, limits.min_merge_overlap * blob.area_px
+        for other in (*kept.get(blob.plane - 1, ()), *kept.get(blob.plane + 1, ())):
+            shared_px = blob.overlap_px(other)
+            merged_px = blob.area_px + other.area_px - shared_px
+            if shared_px > most_px and merged_px <= (limits.max_area_px or math.inf):
+                host, most_px = other, shared_px
+        if host is None:
+            kept.setdefault(blob.plane, []).append(blob)
+        else:
+            host.absorb(blob)
+    return [blob for plane in kept.values() for blob in plane]
