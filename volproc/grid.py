@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 Shape = tuple[int, ...]
 
 
@@ -131,6 +133,15 @@ class BlockGrid:
         if not inside.size:
             return []
         return [self._flatten(cell) for cell in inside.coarsen(self.block).cells()]
+
+    def voxels_in(self, indices: np.ndarray) -> int:
+        """How many voxels the given blocks hold."""
+        cells = np.unravel_index(indices, self.counts)
+        sides = [
+            np.minimum(step, size - cell * step)
+            for cell, step, size in zip(cells, self.block, self.shape, strict=True)
+        ]
+        return int(np.prod(sides, axis=0).sum())
 
     def _flatten(self, cell: Shape) -> int:
         index = 0

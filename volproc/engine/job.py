@@ -1,0 +1,264 @@
+"""A job: the stages that make one result in one store, with resume and provenance."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from volproc.engine.compute import Compute
+from volproc.engine.engine import Engine
+from volproc.engine.lease import Fence, Lease
+from volproc.engine.progress import Progress
+from volproc.engine.records import BlockRecord, StageHeader, StageRecords, write_files
+from volproc.engine.stage import Outcome, Stage
+from volproc.errors import VolprocError
+from volproc.grid import BlockGrid
+from volproc.io.fingerprint import digest, to_json
+from volproc.io.location import Location
+from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, REJECTED_SUFFIX, Store
+
+_RECORD_INTERVAL_S = 1.0
+_VERSIONED = ("volproc", "numpy", "torch", "tensorstore", "dask")
+MAX_BLOCKS = 100_000_000
+
+
+@dataclass(frozen=True)
+class _BlockRunner:
+    """Runs on a worker: computes a block, and writes its files."""
+
+    task: Callable[..., Outcome]
+    grid: BlockGrid
+    root: Location
+    fence: Fence
+
+    def __call__(self, item: tuple) -> tuple[int, BlockRecord]:
+        index, *payload = item
+        outcome = self.task(self.grid.box(index), *payload)
+        if outcome.files:
+            self.fence.check()
+        return index, BlockRecord(write_files(self.root, outcome.files), outcome.value)
+
+
+def stage_records(store: Store, name: str) -> dict[str, StageRecords]:
+    """The records of each stage that the result `name` has begun, in order."""
+    stages = (store.record(name) or {}).get("stages", [])
+    return {stage: StageRecords(store.location, store.work(name) / stage) for stage in stages}
+
+
+def is_intact(store: Store, name: str) -> bool:
+    """Whether a result is finished, and its files still look as they were written."""
+    return bool((store.record(name) or {}).get("finished")) and all(
+        records.complete and not records.suspect_blocks()
+        for records in stage_records(store, name).values()
+    )
+
+
+class Job:
+    """Made by `open_job`."""
+
+    def __init__(
+        self, engine: Engine, compute: Compute, store: Store, record: dict[str, Any], fence: Fence
+    ) -> None:
+        self.engine, self.compute, self.store = engine, compute, store
+        self.name: str = record["name"]
+        self._record, self._fence = record, fence
+        self._seconds: dict[str, float] = {}
+        self._save()
+
+    def folder(self, stage: str) -> Location:
+        """Where a stage keeps its intermediate files."""
+        return self.store.work(self.name) / stage / "data"
+
+    def run(self, stage: Stage) -> StageRecords:
+        """Compute the blocks that are not yet done."""
+        records = self._begin(stage)
+        todo = np.arange(len(stage.grid)) if stage.only is None else np.asarray(stage.only, int)
+        todo = todo[~records.done[todo]]
+        if len(todo):
+            self._compute(stage, records, todo)
+        self._seconds[stage.name] = round(records.seconds, 3)
+        return records
+
+    def run_here(
+        self,
+        name: str,
+        fingerprint: str,
+        step: Callable[[], Outcome],
+        outputs: Sequence[Location] = (),
+    ) -> Any:
+        """Run a step once, in the coordinator, and keep its files and value as a stage's are."""
+        stage = Stage(name, BlockGrid((1,), (1,)), step, fingerprint, outputs)
+        records = self._begin(stage)
+        if not records.complete:
+            outcome = step()
+            self._fence.check()
+            records.add(0, BlockRecord(write_files(records.root, outcome.files), outcome.value))
+            records.flush()
+        self._seconds[name] = round(records.seconds, 3)
+        return records.values.get(0)
+
+    def finish(
+        self, summary: dict[str, Any], *, labels: bool = False, tables: Sequence[str] = ()
+    ) -> None:
+        """List the result's label image and tables, so that viewers see them, and record the end.
+
+        `summary` is what `--json` prints.
+        """
+        self._fence.check()
+        for name, records in stage_records(self.store, self.name).items():
+            if name not in self._seconds:  # left by a run with other parameters
+                records.erase()
+        self._record |= {"tables": list(tables), "stages": list(self._seconds)}
+        self._save()
+        if tables:
+            self.store.set_listed("tables", list(tables), True)
+        if labels:
+            self.store.set_listed("labels", [self.name], True)
+        self._record |= {
+            "finished": _now(),
+            "labels": labels,
+            "summary": summary,
+            "stage_seconds": self._seconds,
+        }
+        self._save()
+
+    def _save(self) -> None:
+        (self.store.work(self.name) / "result.json").write_json(self._record)
+
+    def _begin(self, stage: Stage) -> StageRecords:
+        if len(stage.grid) > MAX_BLOCKS:
+            raise VolprocError(
+                f"Blocks of {stage.grid.block[-3:]} would make {len(stage.grid):,} tasks, and the "
+                f"limit is {MAX_BLOCKS:,}. Use a larger --block."
+            )
+        self._fence.check()
+        root, folder = self.store.location, self.store.work(self.name) / stage.name
+        if stage.name not in self._record["stages"]:
+            self._record["stages"].append(stage.name)
+            self._save()
+        header = StageHeader(
+            digest(stage.fingerprint, stage.grid.shape, stage.grid.block),
+            len(stage.grid),
+            len(stage.grid if stage.only is None else stage.only),
+            [output.relative_to(root) for output in stage.outputs],
+        )
+        records = StageRecords(root, folder)
+        if records.header != header:
+            records.erase()
+            for output in stage.outputs:  # an empty block writes nothing over an old file
+                output.delete_folder()
+            (folder / "stage.json").write_json(header)
+            records = StageRecords(root, folder)
+        records.forget(records.suspect_blocks())
+        write_files(root, stage.setup)
+        return records
+
+    def _compute(self, stage: Stage, records: StageRecords, todo: np.ndarray) -> None:
+        progress = Progress(stage.name, stage.grid.voxels_in(todo), stage.unit)
+
+        def note(result: tuple[int, BlockRecord]) -> None:
+            records.add(*result)
+            progress.advance(stage.grid.box(result[0]).size)
+            if records.since_flush_s() > _RECORD_INTERVAL_S:
+                self._fence.check()
+                records.flush()
+
+        payload = stage.payload
+        items = ((i, payload(i)) if payload else (i,) for i in map(int, todo))
+        runner = _BlockRunner(stage.task, stage.grid, self.store.location, self._fence)
+        try:
+            self.engine.map(runner, items, note, gpu=stage.gpu)
+        except BaseException:
+            with suppress(VolprocError):  # the first error is the one to report
+                self._fence.check()
+                records.flush()
+            raise
+        finally:
+            progress.close()
+        self._fence.check()
+        records.flush()
+
+
+def needs_work(store: Store, name: str, identity: dict[str, Any], overwrite: bool) -> bool:
+    """False if this very result is there already. Refuses to replace a different one."""
+    record = store.record(name)
+    if record is None:
+        if store.holds(name) and not overwrite:
+            raise VolprocError(
+                f"{store.location} already has labels or a table named {name!r}, made by another "
+                "program. Choose another --name, or replace them with --overwrite."
+            )
+        return True
+    changes = _changes(record["identity"], msgspec.json.decode(to_json(identity)))
+    if changes and (record["finished"] or record.get("repairing")) and not overwrite:
+        what, other = ("image", "store") if name == IMAGE_JOB else (f"result {name!r}", "--name")
+        raise VolprocError(
+            f"{store.location} already holds a different {what} (changed: {', '.join(changes)}). "
+            f"Replace it with --overwrite, or choose another {other}."
+        )
+    return bool(changes) or overwrite or not is_intact(store, name)
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    changes = []
+    for key in sorted(before.keys() | after.keys()):
+        old, new = before.get(key), after.get(key)
+        if old != new:
+            nested = key == "parameters" and isinstance(old, dict) and isinstance(new, dict)
+            changes += _changes(old, new) if nested else [key]  # type: ignore[arg-type]
+    return changes
+
+
+@contextmanager
+def open_job(
+    engine: Engine,
+    compute: Compute,
+    store: Store,
+    name: str,
+    identity: dict[str, Any],
+    provenance: dict[str, Any],
+) -> Iterator[Job]:
+    """Claim the result `name` and hide it from viewers until `Job.finish`.
+
+    `identity` holds all that decides the answer, and `provenance` whatever else is worth keeping.
+    Ask `needs_work` first.
+    """
+    store.create()
+    with Lease(store.work(name) / "lease.json") as fence:
+        needs_work(store, name, identity, compute.overwrite)  # another run may have just finished
+        before = store.record(name) or {}
+        was_finished = bool(before.get("finished") or before.get("repairing"))
+        record = {
+            "format_version": FORMAT_VERSION,
+            "name": name,
+            "identity": identity,
+            "provenance": provenance,
+            "versions": {
+                "python": platform.python_version(),
+                **{p: version(p) for p in _VERSIONED},
+            },
+            "started": _now(),
+            "finished": None,
+            "repairing": was_finished and not compute.overwrite,
+            "stages": before.get("stages", []),
+            "tables": before.get("tables", []),
+        }
+        store.set_listed("results", [name], True)
+        job = Job(engine, compute, store, record, fence)
+        if name != IMAGE_JOB and (before or store.holds(name)):
+            store.retract(name, [name, name + REJECTED_SUFFIX, *record["tables"]])
+            if not before:
+                store.labels(name).location.delete_folder()
+        yield job
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
