@@ -29,16 +29,16 @@ def _scaled(value: str | float | None, factor: float | None) -> float | None:
     return scaled if 0 < scaled < math.inf else None
 
 
-def micrometres(step: str | float | None, unit: str) -> float | None:
+def to_um(step: str | float | None, unit: str | None) -> float | None:
     """The size of a step, or None if it is absent, zero or in no unit of length.
 
-    >>> micrometres(-250, "nm"), micrometres(2, "Microns"), micrometres(1, "pixel")
+    >>> to_um(-250, "nm"), to_um(2, "Microns"), to_um(1, "pixel")
     (0.25, 2.0, None)
     """
-    name = unit.strip().casefold().replace("metre", "meter").removesuffix("s")
+    name = (unit or "").strip().casefold().replace("metre", "meter").removesuffix("s")
     return _scaled(step, _MICROMETRES.get(name))
 
 
-def seconds(step: str | float | None, unit: str) -> float | None:
+def to_s(step: str | float | None, unit: str | None) -> float | None:
     """The length of a time step, or None if it is absent, zero or in no unit of time."""
-    return _scaled(step, _SECONDS.get(unit.strip().casefold()))
+    return _scaled(step, _SECONDS.get((unit or "").strip().casefold()))
