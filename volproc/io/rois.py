@@ -63,12 +63,16 @@ class Outlines:
 
 
 def read_outlines(
-    path: str | os.PathLike[str], shape: Shape | None = None, channels: int = 1
+    path: str | os.PathLike[str],
+    shape: Shape | None = None,
+    channels: int = 1,
+    default_plane: int | None = None,
 ) -> Outlines:
     """Read outlines onto an image of `shape`: (y, x), (z, y, x) or (t, z, y, x).
 
     `channels` is the number that ImageJ interleaves with the planes, so 1 for RGB. Without
-    `shape`, the image is as large as the outlines need, and those without a plane are on plane 0.
+    `shape`, the image is as large as the outlines need. Outlines that state no plane are on
+    `default_plane`, which a stack needs for them.
     """
     path = Path(path)
     rois, notes = _read_rois(path)
@@ -78,7 +82,7 @@ def read_outlines(
             f"{path}: left out {len(rois) - len(areas)} points, lines or texts, which enclose "
             "nothing. Draw outlines with the freehand, polygon, oval or rectangle selection."
         )
-    planes = _planes_of([roi for roi, _ in areas], shape, channels, path)
+    planes = _planes_of([roi for roi, _ in areas], shape, channels, default_plane, path)
     bounds = [ring_bounds(rings) for _, rings in areas]
     extent = np.max([(1, 1), *(box.stop for box in bounds)], axis=0).tolist()
     plane_shape = tuple(shape[-2:] if shape else extent)
@@ -208,9 +212,12 @@ def _decode(data: bytes, filename: str) -> ImagejRoi:
     return roi
 
 
-def _planes_of(rois: list[ImagejRoi], shape: Shape | None, channels: int, path: Path) -> list[int]:
+def _planes_of(
+    rois: list[ImagejRoi], shape: Shape | None, channels: int, default: int | None, path: Path
+) -> list[int]:
     frames, depth = (1, 1, *(shape or ())[:-2])[-2:]
     stated = [_plane_of(roi, depth, channels) for roi in rois]
+    stated = [default if plane is None else plane for plane in stated]
     known = [plane for plane in stated if plane is not None]
     if shape and frames * depth == 1 and len(set(known)) <= 1:
         return [0] * len(rois)  # one plane, perhaps taken from the stack that was outlined
