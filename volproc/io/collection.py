@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from volproc.errors import VolprocError
+from volproc.io.fingerprint import digest_files
 from volproc.io.location import Location
 from volproc.io.names import natural_key
 from volproc.io.omezarr import Place, is_zarr, resolve_link, zarr_series
@@ -30,6 +31,13 @@ class Member:
     """Its place in the tree, with / between folders and no suffix. No two members share one."""
     source: Entry | Location
     """What `open_image` takes. Opening it raises if it is damaged; finding it does not."""
+
+    def fingerprint(self) -> str:
+        """Changes when the member's files do. It opens none of them."""
+        if isinstance(self.source, Location):
+            return self.source.fingerprint()
+        with reading(self.source):
+            return digest_files(self.source.files)
 
 
 def find_members(
@@ -65,7 +73,7 @@ def _are_one_source(members: list[Member], root: Location) -> bool:
     ):
         return False
     if len(entries) == 1:
-        return not members[0].name or entries[0].files == 1 and entries[0].path.parent == root.path
+        return not members[0].name or entries[0].path.parent == root.path
     return all(entry.is_tile and entry.path == root.path for entry in entries)
 
 
@@ -90,7 +98,7 @@ def _walk(
     files = folders.image_names(child for child in is_folder if not is_folder[child])
     entries = folders.without_previews(folder, folders.scan(folder, files))
     for entry in entries:
-        is_the_folder = len(entries) == 1 and entry.files > 1
+        is_the_folder = len(entries) == 1 and len(entry.files) > 1
         yield Member(name if is_the_folder else _join(name, entry.title or "planes"), entry)
     for child in sorted(is_folder):
         if is_folder[child] and not child.startswith(".") and child not in _SYSTEM_FOLDERS:

@@ -62,14 +62,16 @@ def scan(folder: Path, names: list[str] | None = None) -> list[Entry]:
             entries += _claim_ome_set(folder / name, left)
     for found in find_sets(stackable & left):
         for name in found.files:
-            claimed = name in left and _claim_ome_set(folder / name, left)
-            if not claimed and name in left:
+            if name not in left or (len(found.names) == 1 and ".ome." not in name.lower()):
+                continue
+            if not (claimed := _claim_ome_set(folder / name, left)):
                 break
-            entries += claimed or []
+            entries += claimed
     for found in find_sets(stackable & left):
         if len(found.names) > 1 and _is_one_image(folder, found):
+            files = tuple(folder / name for name in found.files)
             opener = partial(_open_set, folder, found)
-            entries.append(Entry(folder, found.title, opener, len(found.names), found.is_tile))
+            entries.append(Entry(folder, found.title, opener, files, found.is_tile))
             left -= set(found.files)
     entries += [_file_entry(folder / name) for name in left]
     return sorted(entries, key=lambda entry: natural_key(entry.title))
@@ -77,9 +79,9 @@ def scan(folder: Path, names: list[str] | None = None) -> list[Entry]:
 
 def without_previews(folder: Path, entries: list[Entry]) -> list[Entry]:
     """Leave out lone pictures, such as a projection, that lie beside one set of planes."""
-    sets = [entry for entry in entries if entry.files > 1]
-    lone = [entry.path for entry in entries if entry.files == 1]
-    if len(sets) != 1 or not 0 < len(lone) < sets[0].files:
+    sets = [entry for entry in entries if len(entry.files) > 1]
+    lone = [entry.path for entry in entries if len(entry.files) == 1]
+    if len(sets) != 1 or not 0 < len(lone) < len(sets[0].files):
         return entries
     if not all(_is_plane(path, formats.open_file) for path in lone):
         return entries
@@ -98,7 +100,7 @@ def lavision_set(path: Path) -> list[Entry] | None:
 
 
 def _file_entry(path: Path) -> Entry:
-    return Entry(path, stem(path.name), partial(formats.open_file, path))
+    return Entry(path, stem(path.name), partial(formats.open_file, path), (path,))
 
 
 def _description(path: Path) -> ome_tiff.Description | None:
@@ -123,7 +125,8 @@ def _claim_ome_set(path: Path, left: set[str]) -> list[Entry]:
     left -= members
     holder = description.path
     title = stem(holder.name).removesuffix(".companion")
-    return [Entry(holder, title, partial(formats.open_file, holder), len(members))]
+    files = tuple(holder.with_name(name) for name in sorted(members))
+    return [Entry(holder, title, partial(formats.open_file, holder), files)]
 
 
 def _opener(first: Path) -> Opener:

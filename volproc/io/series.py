@@ -115,7 +115,7 @@ class Entry:
     """The file, or the folder of numbered files."""
     title: str
     open: Callable[[], list[Series]]
-    files: int = 1
+    files: tuple[Path, ...] = ()
     is_tile: bool = False
 
     def __str__(self) -> str:

@@ -22,6 +22,8 @@ from volproc.io.series import Region, cells, damaged, reading
 # What tifffile logs of a damaged file is checked here, and raised as one message.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
+Stamp = tuple[int, int]
+
 
 def open_tiff(path: Path) -> tifffile.TiffFile:
     """Open one file alone. tifffile would open a whole OME set, and fill its gaps with zeros."""
@@ -107,13 +109,13 @@ def _overlap(span: slice, start: int, length: int) -> tuple[slice, slice]:
     return slice(low - span.start, high - span.start), slice(low - start, high - start)
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def stamp(path: Path) -> Stamp:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns
 
 
 @lru_cache(maxsize=32)
-def _file_pages(path: Path, stamp: tuple[int, int]) -> list[Page]:
+def _file_pages(path: Path, stamp: Stamp) -> list[Page]:
     with reading(path), open_tiff(path) as tiff:
         check_last_page(tiff, path)
         return [Page(page) for page in tiff.pages]

@@ -149,7 +149,7 @@ def _open_image(description: Description, image: Element, only_file: Path | None
         if not path.is_file():
             raise _missing(path, f"is listed in {description.path.name}")
     first = file_pages(paths[0])[int(entries[0].get("IFD", 0))]
-    separate, depth, height, width, interleaved = first.shape
+    separate, _, height, width, interleaved = first.shape
     sizes = {axis: stated_size(image, axis) for axis in "TCZYX"}
     if (height, width) != (sizes["Y"], sizes["X"]):
         cause = f"its OME-XML says {sizes['Y']} × {sizes['X']} pixels, its pages {height} × {width}"

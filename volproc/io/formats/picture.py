@@ -71,7 +71,7 @@ def open_series(path: Path) -> list[Series]:
             _check_png(path, picture.height * picture.width)
             if ";16" in tile.args:  # Pillow keeps only the high byte of 16-bit colour
                 dtype = np.dtype("uint16")
-                shape = grain = shape[:2] + (2,) if tile.args.startswith("LA") else shape
+                shape = grain = (*shape[:2], 2) if tile.args.startswith("LA") else shape
             if ";16" in tile.args or tile.args in ("L", "RGB", "RGBA"):
                 read_into = partial(_decode_png, path)
         elif tile.codec_name == "raw" and tile.args[0] in ("L", "P", "BGR", "BGRX"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ import numpy as np
 
 from volproc.grid import Shape
 from volproc.io.formats import ome_tiff
-from volproc.io.formats._tiff_pages import Page, PageStack, check_last_page, open_tiff, stamp
+from volproc.io.formats._tiff_pages import Page, PageStack, Stamp, check_last_page, open_tiff, stamp
 from volproc.io.image import VoxelSize
-from volproc.io.raw import RawArray, c_strides
+from volproc.io.raw import c_strides
 from volproc.io.series import Reader, Series, damaged, reading
 from volproc.io.units import to_s, to_um
 
@@ -26,24 +26,31 @@ _AXES = {**{axis: axis for axis in "TCZYXSMRA"}, "P": "R", "E": "C"}
 
 
 def open_series(path: Path) -> list[Series]:
-    with open_tiff(path) as tiff:
-        if tiff.pages.first.is_ome:
-            return ome_tiff.open_described(path, tiff.pages.first.description)
-    return open_alone(path)
+    file = _parse(path, stamp(path), alone=False)
+    return ome_tiff.open_described(path, file.ome_xml) if file.ome_xml else list(file.series)
 
 
 def open_alone(path: Path) -> list[Series]:
     """The file's own pages, whatever its OME-XML says of a larger set."""
-    return [series for series, _ in _parse(path, stamp(path))]
+    return list(_parse(path, stamp(path), alone=True).series)
 
 
-def _page_at(path: Path, file_stamp: tuple[int, int], series: int, index: int) -> Page:
-    return _parse(path, file_stamp)[series][1][index]
+@dataclass(frozen=True)
+class _File:
+    series: tuple[Series, ...] = ()
+    pages: tuple[list[Page], ...] = ()
+    ome_xml: str = ""
+
+
+def _page_at(path: Path, file_stamp: Stamp, alone: bool, series: int, index: int) -> Page:
+    return _parse(path, file_stamp, alone=alone).pages[series][index]
 
 
 @lru_cache(maxsize=32)
-def _parse(path: Path, file_stamp: tuple[int, int]) -> list[tuple[Series, list[Page]]]:
+def _parse(path: Path, file_stamp: Stamp, *, alone: bool) -> _File:
     with reading(path), open_tiff(path) as tiff:
+        if tiff.pages.first.is_ome and not alone:
+            return _File(ome_xml=tiff.pages.first.description)
         tiff.is_uniform = False  # or tifffile compares three pages and trusts the rest
         if tiff.pages.first.is_ome:
             tiff.is_imagej = tiff.is_mmstack = False
@@ -58,10 +65,11 @@ def _parse(path: Path, file_stamp: tuple[int, int]) -> list[tuple[Series, list[P
             pages = [series.pages[0] for series in found]
             shape, axes = (len(found), *found[0].shape), "Q" + found[0].axes
             found = [type(found[0])(pages, shape, found[0].dtype, axes, name=found[0].name)]
-        return [
-            _describe(tiff, path, series, partial(_page_at, path, file_stamp, index))
+        described = [
+            _describe(tiff, path, series, partial(_page_at, path, file_stamp, alone, index))
             for index, series in enumerate(found)
         ]
+        return _File(*zip(*described, strict=True))
 
 
 def _describe(tiff: Any, path: Path, found: Any, page_at: Any) -> tuple[Series, list[Page]]:
