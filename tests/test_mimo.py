@@ -9,6 +9,11 @@ from volproc.models.mimo_inference import WindowedNetwork
 from volproc.training.crops import Example, sample_crops
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.set_num_threads(1)
+
+
 @pytest.mark.parametrize(("planes", "count"), [((1, 1), 7_759_521), ((5, 6), 7_760_838)])
 def test_the_papers_parameter_counts(planes, count):
     with torch.device("meta"):
