@@ -17,6 +17,7 @@ from volproc.io.location import Location
 from volproc.io.names import natural_key
 from volproc.io.omezarr import Place, is_zarr, resolve_link, zarr_series
 from volproc.io.series import Entry, Series, reading
+from volproc.io.sources import is_place
 from volproc.io.zarr_group import ZarrGroup, find_node
 
 _ZARR_FILES = {"zarr.json", ".zgroup", ".zarray"}
@@ -47,7 +48,7 @@ def find_members(
 
     `exclude` names output folders. With `split_series`, each series of a file is a member.
     """
-    if not isinstance(source, str | os.PathLike | Location):
+    if not is_place(source):
         return None
     root = Location.of(source)
     if root.url.startswith("http") or (root.path and not root.path.is_dir()) or is_zarr(root):
@@ -56,13 +57,57 @@ def find_members(
     if root.path:
         members = list(_walk(root.path, "", root, skipped, set()))
     else:
-        members = list(_remote_stores(root, skipped))
+        nodes = [n for n in _zarr_nodes(root) if not any(_is_within(n, out) for out in skipped)]
+        members = [found for node in nodes for found in _store(node, node.relative_to(root), root)]
     if not members or _are_one_source(members, root):
         return None
     members = [replace(member, name=member.name or root.name) for member in members]
     if split_series:
         members = [part for member in members for part in _series_of(member)]
-    return sorted(_distinct(members), key=lambda m: [natural_key(p) for p in m.name.split("/")])
+    return sorted(_distinct(members), key=lambda member: _tree_key(member.name))
+
+
+def find_stores(place: Place) -> dict[str, Location]:
+    """The stores under a folder, by name, in natural order. A lone store has the name ""."""
+    root = Location.of(place)
+    nodes = [root] if is_zarr(root) else [] if root.url.startswith("http") else _zarr_nodes(root)
+    stores = {}
+    for node in nodes:
+        name = _store_name(node.relative_to(root))
+        series = _series_of(Member(name, node))
+        stores |= {part.name: Location.of(str(part.source)) for part in series}
+    if not stores:
+        raise VolprocError(f"There is no store at {place}, or in it. Check the path.")
+    return dict(sorted(stores.items(), key=lambda item: _tree_key(item[0])))
+
+
+def _tree_key(name: str) -> list[tuple]:
+    return [natural_key(part) for part in name.split("/")]
+
+
+def _zarr_nodes(root: Location) -> Iterator[Location]:
+    """The outermost Zarr groups and arrays under a folder."""
+    if root.path:
+        for folder, children, files in os.walk(root.path):
+            if is_node := not _ZARR_FILES.isdisjoint(files):
+                yield root / Path(folder).relative_to(root.path).as_posix()
+            children[:] = [] if is_node else filter(_may_hold_sources, children)
+        return
+    paths = (key.rpartition("/") for key in root.keys())  # noqa: SIM118
+    nodes = {folder for folder, _, file in paths if file in _ZARR_FILES}
+    for node in nodes:
+        if nodes.isdisjoint(node[: slash.start()] for slash in re.finditer("/", node)):
+            yield root / node
+
+
+def _may_hold_sources(folder: str) -> bool:
+    return not (
+        folder.startswith(".") or folder.endswith("_annotated") or folder in _SYSTEM_FOLDERS
+    )
+
+
+def _store_name(path: str) -> str:
+    return re.sub(r"(\.ome)?\.zarr$", "", path, flags=re.IGNORECASE)
 
 
 def _are_one_source(members: list[Member], root: Location) -> bool:
@@ -101,7 +146,7 @@ def _walk(
         is_the_folder = len(entries) == 1 and len(entry.files) > 1
         yield Member(name if is_the_folder else _join(name, entry.title or "planes"), entry)
     for child in sorted(is_folder):
-        if is_folder[child] and not child.startswith(".") and child not in _SYSTEM_FOLDERS:
+        if is_folder[child] and _may_hold_sources(child):
             yield from _walk(folder / child, _join(name, child), root, skipped, seen)
 
 
@@ -109,15 +154,6 @@ def _open_folder(folder: Path) -> list[Series]:
     from volproc.io import folders
 
     return [series for entry in folders.scan(folder) for series in entry.open()]
-
-
-def _remote_stores(root: Location, skipped: set[Location]) -> Iterator[Member]:
-    paths = (key.rpartition("/") for key in root.keys())  # noqa: SIM118
-    nodes = {folder for folder, _, file in paths if file in _ZARR_FILES}
-    for node in nodes:
-        above = [node[: slash.start()] for slash in re.finditer("/", node)]
-        if nodes.isdisjoint(above) and skipped.isdisjoint(root / part for part in (*above, node)):
-            yield from _store(root / node, node, root)
 
 
 def _store(location: Location, name: str, root: Location) -> Iterator[Member]:
@@ -129,9 +165,13 @@ def _store(location: Location, name: str, root: Location) -> Iterator[Member]:
         own = {}
     if link := own.get("source") or own.get("ingested_from"):
         origin = resolve_link(location, link)
-        if f"{origin}/".startswith(f"{root}/") and (origin.path is None or origin.path.exists()):
+        if _is_within(origin, root) and (origin.path is None or origin.path.exists()):
             return
-    yield Member(re.sub(r"(\.ome)?\.zarr$", "", name, flags=re.IGNORECASE), location)
+    yield Member(_store_name(name), location)
+
+
+def _is_within(place: Location, folder: Location) -> bool:
+    return f"{place}/".startswith(f"{folder}/")
 
 
 def _join(folder: str, name: str) -> str:
@@ -142,7 +182,7 @@ def _series_of(member: Member) -> list[Member]:
     source = member.source
     try:
         if isinstance(source, Location):
-            places = zarr_series(source)
+            places = [place for place in zarr_series(source) if _is_within(place, source)]
             parts = [Member(_join(member.name, p.relative_to(source)), p) for p in places]
         elif source.path.is_file():
             parts = [

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from volproc.grid import Box
 from volproc.io.arrays import ArrayImage
 from volproc.io.image import Image, ImageInfo
 from volproc.io.location import Location
+from volproc.io.omezarr import is_zarr, open_zarr, zarr_series
 from volproc.io.series import Entry, Series, SeriesImage
 
 _MAX_LISTED = 12
@@ -40,29 +42,33 @@ def open_image(
     voxel_size_um
         (z, y, x), replacing what the source states. None keeps an axis as it is.
     """
-    if isinstance(source, Image):
-        image = source
-    elif _is_zarr(source):
-        from volproc.io.omezarr import open_zarr
-
-        number = None if series is None else series_number(source, list_series(source), series)
-        image = open_zarr(_zarr_place(source), series=number, axes=axes)
-    elif _is_path(source):
-        found = _file_series(source)
-        image = SeriesImage(found[series_number(source, [s.title for s in found], series)], axes)
-    else:
-        image = ArrayImage(source, axes)
-    return image if voxel_size_um is None else _with_voxel_size(image, voxel_size_um)
+    found = open_series(source, axes=axes, voxel_size_um=voxel_size_um)
+    return found[series_number(source, [title for title, _ in found], series)][1]()
 
 
 def list_series(source: Any) -> list[str]:
     """The name of each series, position or tile, in the order that `series=` counts them."""
-    if _is_zarr(source):
-        from volproc.io.omezarr import zarr_series
+    return [title for title, _ in open_series(source)]
 
-        store = Location.of(_zarr_place(source))
-        return [found.relative_to(store) for found in zarr_series(store)]
-    return [series.title for series in _file_series(source)] if _is_path(source) else [""]
+
+def open_series(
+    source: Any, *, axes: str | None = None, voxel_size_um: Sequence[float | None] | None = None
+) -> list[tuple[str, Callable[[], Image]]]:
+    """Each series' name, and a function that opens it."""
+    openers: list[tuple[str, Callable[[], Image]]]
+    if isinstance(getattr(source, "image", None), Image):  # what `volproc.open` gives
+        source = source.image
+    if isinstance(source, Image):
+        openers = [("", lambda: source)]
+    elif store := _zarr_store(source):
+        places = zarr_series(store)
+        openers = [(p.relative_to(store), partial(open_zarr, p, axes=axes)) for p in places]
+    elif isinstance(source, Entry) or is_place(source):
+        found = source.open() if isinstance(source, Entry) else _file_series(source)
+        openers = [(series.title, partial(SeriesImage, series, axes)) for series in found]
+    else:
+        openers = [("", partial(ArrayImage, source, axes))]
+    return [(title, partial(_with_voxel_size, opener, voxel_size_um)) for title, opener in openers]
 
 
 @dataclass(frozen=True)
@@ -107,41 +113,33 @@ def series_number(source: object, titles: list[str], wanted: int | str | None) -
     )
 
 
-def _is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike | Location | Entry)
+def is_place(source: Any) -> bool:
+    """Whether a source is a path or a URL, and not an array."""
+    return isinstance(source, str | os.PathLike | Location)
 
 
-def _zarr_place(source: Any) -> Any:
-    """A path or URL as it is; the folder of a zarr-python array or group, if it has one."""
-    if _is_path(source):
-        return source
+def _zarr_store(source: Any) -> Location | None:
+    """Where a source is, if it is Zarr in storage. That includes zarr-python's local arrays."""
     root = getattr(getattr(source, "store", None), "root", None)
-    return root / source.path if isinstance(root, Path) else None
-
-
-def _is_zarr(source: Any) -> bool:
-    if not _is_path(source):
-        return _zarr_place(source) is not None
-    if isinstance(source, Entry) or ((path := Location.of(source).path) and not path.is_dir()):
-        return False
-    from volproc.io.omezarr import is_zarr
-
-    return is_zarr(source)
+    place = root / source.path if isinstance(root, Path) else source
+    return Location.of(place) if is_place(place) and is_zarr(place) else None
 
 
 def _file_series(source: Any) -> list[Series]:
     # Imported here, so that opening a Zarr store loads no other reader.
     from volproc.io import folders, formats
 
-    if isinstance(source, Entry):
-        return source.open()
     if Location.of(source).path is None:
         raise VolprocError(
             f"There is no Zarr store at {source}. Check the address; other formats must be "
             "downloaded first."
         )
     # Links are not resolved: a file's neighbours and suffix are those of the name that was given.
-    path = Path(str(source).removeprefix("file://")).expanduser().absolute()
+    path = (
+        Path(os.fspath(getattr(source, "url", source)).removeprefix("file://"))
+        .expanduser()
+        .absolute()
+    )
     if not path.exists():
         raise VolprocError(f"{source} does not exist. Check the path.")
     if path.is_dir():
@@ -162,7 +160,10 @@ def _file_series(source: Any) -> list[Series]:
     ]
 
 
-def _with_voxel_size(image: Image, given: Sequence[float | None]) -> Image:
+def _with_voxel_size(opener: Callable[[], Image], given: Sequence[float | None] | None) -> Image:
+    image = opener()
+    if given is None:
+        return image
     if len(given) != 3 or not all(size is None or 0 < size < math.inf for size in given):
         raise VolprocError(
             f"The voxel size {list(given)} will not do. Give three lengths above 0, in "
