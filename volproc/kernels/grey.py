@@ -1,11 +1,15 @@
 """Colour to grey by correlation (Nafchi et al. 2017), and the network's view of a stack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
 import cv2
 import numpy as np
+from msgspec import Meta
 
 _LEVEL_SAMPLES = 4096
+_DARK_FLOOR = 0.05  # keeps the logarithm from magnifying the noise of nearly black pixels
 
 
 def correlation_weights(pixels: np.ndarray) -> tuple[float, ...]:
@@ -63,3 +67,28 @@ def relative_grey(
     rank = len(sample) * 9 // 10
     grey /= max(np.partition(sample, rank)[rank], np.finfo(np.float32).eps)
     return grey
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How pixels become the network's input. Training finds it, and the model keeps it."""
+
+    grey_weights: tuple[float, ...]
+    binning: Annotated[int, Meta(ge=1, le=16)] = 1
+    mean: float = 0.0
+    deviation: Annotated[float, Meta(gt=0)] = 1.0
+
+    def __call__(self, channels: Sequence[np.ndarray]) -> np.ndarray:
+        planes = relative_grey(channels, self.grey_weights, self.binning)
+        # On a log scale, the stains of cells that lie over each other add up.
+        np.log(np.maximum(planes, 0, out=planes) + _DARK_FLOOR, out=planes)
+        planes -= self.mean
+        planes /= self.deviation
+        return planes
+
+    def unbin(self, probabilities: np.ndarray, shape: Sequence[int]) -> Iterator[np.ndarray]:
+        """Bring each plane of the network's output back to the pixels of the (z, y, x) stack."""
+        for plane in probabilities:
+            if self.binning > 1:
+                plane = cv2.resize(plane, None, fx=self.binning, fy=self.binning)
+            yield plane[: shape[1], : shape[2]]

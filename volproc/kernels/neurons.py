@@ -60,6 +60,7 @@ def paint_labels(neurons: Sequence[Neuron], shape: Sequence[int]) -> np.ndarray:
 class Limits:
     """The numbers in the three steps after the network. The defaults are the paper's."""
 
+    threshold: float = 0.5
     min_area_px: int = 500
     min_edge_area_px: int = 200
     max_area_px: int | None = None
@@ -76,6 +77,8 @@ class _Blob:
     left: int
     mask: np.ndarray
     area_px: int
+    mass: float
+    """The sum of the network's probabilities in it."""
 
     @property
     def bottom(self) -> int:
@@ -106,20 +109,26 @@ class _Blob:
         self.top, self.left, self.mask, self.area_px = top, left, mask, np.count_nonzero(mask)
 
 
-def find_neurons(masks: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:
-    """Turn each plane's mask into neurons, in raster order of their first pixels.
+def find_neurons(probabilities: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:
+    """Turn each plane's probabilities into neurons, in raster order of their first pixels.
 
     1. Drop small blobs.
     2. Merge blobs that overlap in consecutive planes, into the plane of the bigger.
     3. Fill holes, and drop blobs that fill little of their enclosing circle.
+
+    The bigger is the one with more probability. A cell between two planes is whole in both at a
+    low threshold, and its areas would choose between them at random.
     """
-    blobs = [blob for z, mask in enumerate(masks) for blob in _large_blobs(mask, z, limits)]
+    blobs = [
+        blob for z, plane in enumerate(probabilities) for blob in _large_blobs(plane, z, limits)
+    ]
     solid = [Neuron.from_mask(b.mask, b.plane, b.top, b.left) for b in _merge(blobs, limits)]
     neurons = [neuron for neuron in solid if neuron.circle_fill >= limits.min_circle_fill]
     return sorted(neurons, key=lambda n: (n.plane, n.outline[0, 1], n.outline[0, 0]))
 
 
-def _large_blobs(mask: np.ndarray, plane: int, limits: Limits) -> Iterator[_Blob]:
+def _large_blobs(probability: np.ndarray, plane: int, limits: Limits) -> Iterator[_Blob]:
+    mask = probability > limits.threshold
     # Tracing borders touches far fewer pixels than labelling would, in a plane this sparse.
     borders, tree = cv2.findContours(mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     for index, border in enumerate(borders):
@@ -134,13 +143,14 @@ def _large_blobs(mask: np.ndarray, plane: int, limits: Limits) -> Iterator[_Blob
         cv2.drawContours(own, borders, index, 1, cv2.FILLED, cv2.LINE_8, tree, 1, (-left, -top))
         area_px = cv2.countNonZero(own)
         if area_px >= least_px:
-            yield _Blob(plane, top, left, own.view(bool), area_px)
+            mass = cv2.mean(probability[top : top + rows, left : left + columns], own)[0] * area_px
+            yield _Blob(plane, top, left, own.view(bool), area_px, mass)
 
 
 def _merge(blobs: list[_Blob], limits: Limits) -> list[_Blob]:
     """Biggest first, so that a faint blob between two cells joins one and does not link them."""
     kept: dict[int, list[_Blob]] = {}
-    for blob in sorted(blobs, key=lambda blob: -blob.area_px):
+    for blob in sorted(blobs, key=lambda blob: -blob.mass):
         host, most_px = None, limits.min_merge_overlap * blob.area_px
         for other in (*kept.get(blob.plane - 1, ()), *kept.get(blob.plane + 1, ())):
             shared_px = blob.overlap_px(other)

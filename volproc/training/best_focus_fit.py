@@ -1,0 +1,242 @@
+"""Fits one best-focus model: the network, and then its threshold, on held-back stacks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+from torch.nn import functional
+
+from volproc.io.settings import build_parameters
+from volproc.kernels.grey import Preprocessing
+from volproc.kernels.matching import ObjectScore
+from volproc.kernels.neuron_scores import paper_scores, score_neurons
+from volproc.kernels.neurons import Limits, find_neurons
+from volproc.models.file import Model, ModelCard
+from volproc.models.mimo import MimoUNet
+from volproc.models.mimo_inference import WindowedNetwork
+from volproc.models.weights import build_network, weights_of
+from volproc.training.best_focus_data import (
+    AnnotatedStack,
+    make_example,
+    measure_limits,
+    measure_preprocessing,
+    split_stacks,
+)
+from volproc.training.checkpoint import Checkpoint, Fit
+from volproc.training.crops import Example, sample_crops
+from volproc.training.loop import Schedule, fit
+from volproc.training.request import Request
+from volproc.training.step import to_tensor
+
+_THRESHOLDS = np.arange(15, 61, 2.5) / 100
+_VALIDATION_BATCHES = 16
+_Count = Annotated[int, Meta(ge=1, le=10**8)]
+_Beta = Annotated[float, Meta(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/stereology.md explains each. pipelines/best-focus-paper.toml has the paper's."""
+
+    cross_validate: bool = False
+    first_slice: Annotated[int, Meta(ge=0, le=1)] = 0
+    validation_share: Annotated[float, Meta(gt=0, le=0.5)] = 0.2
+    planes: Annotated[int, Meta(ge=1, le=64)] = 5
+    binning: Annotated[int, Meta(ge=1, le=16)] | None = None
+    width: Annotated[int, Meta(ge=1, le=128)] = 16
+    depth: Annotated[int, Meta(ge=1, le=5)] = 3
+    batch_norm: bool = True
+    crop_px: Annotated[int, Meta(ge=32, le=1024, multiple_of=32)] = 64
+    batch: Annotated[int, Meta(ge=2, le=256)] = 8
+    steps: _Count | None = None
+    epochs: _Count | None = None
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 3e-3
+    constant_rate: bool = False
+    betas: tuple[_Beta, _Beta] = (0.9, 0.99)
+    eps: Annotated[float, Meta(gt=0, le=1)] = 1e-8
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.05
+    class_balance: Annotated[float, Meta(ge=0, le=1)] = 0.1
+    stain_jitter: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    area_margin: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    min_merge_overlap: Annotated[float, Meta(ge=0, le=1)] = 0.3
+
+
+def shared_one_hot(covered: Tensor) -> Tensor:
+    """Turn coverage (N, planes, H, W) into targets: 1/k where k cells overlap, background last.
+
+    >>> shared_one_hot(torch.tensor([1.0, 0, 1]).view(1, 3, 1, 1)).flatten().tolist()
+    [0.5, 0.0, 0.5, 0.0]
+    """
+    cells = covered.sum(dim=1, keepdim=True)
+    return torch.cat([covered / cells.clamp(min=1), (1 - cells).clamp(min=0)], dim=1)
+
+
+def weighted_loss(
+    network: nn.Module, planes: Tensor, covered: Tensor, *, cell_weight: float
+) -> Tensor:
+    """The sum over classes of each one's weight times its binary cross-entropy."""
+    targets = shared_one_hot(covered)
+    probabilities = network(planes).float().softmax(dim=1)
+    losses = functional.binary_cross_entropy(probabilities, targets, reduction="none")
+    by_class = losses.mean(dim=(0, 2, 3))
+    return cell_weight * by_class[:-1].sum() + by_class[-1]
+
+
+def fit_model(
+    stacks: Sequence[AnnotatedStack],
+    request: Request[Settings],
+    *,
+    checkpoint: Checkpoint | None = None,
+    keep: Callable[[Model], None] | None = None,
+    title: str = "training",
+) -> tuple[Model, Fit, list[AnnotatedStack]]:
+    """Give the model, its history, and the stacks that were held back.
+
+    `keep` is handed each best model so far, before its threshold is chosen.
+    """
+    settings, start = request.settings, request.start
+    rng = np.random.default_rng(request.seed)
+    training, validation = split_stacks(stacks, settings.validation_share, rng)
+    if start is None:
+        preprocessing = measure_preprocessing(training, settings.binning, rng)
+    else:
+        preprocessing = build_parameters(Preprocessing, start.card.preprocessing)
+    examples, held_back = (
+        [make_example(s, preprocessing) for s in side] for side in (training, validation)
+    )
+    limits = _limits(training, settings)
+    cover = float(np.mean([example.targets.mean() for example in examples]))
+    odds = max(1 / max(cover, 1e-6) - settings.planes, 1)  # background against one plane's class
+    loss = partial(weighted_loss, cell_weight=odds**settings.class_balance)
+    architecture, network = _first_network(request, odds)
+    sizes = {stack.voxel_size_um for stack in stacks}
+    card = ModelCard(
+        "best-focus",
+        architecture,
+        preprocessing=asdict(preprocessing),
+        voxel_size_um=sizes.pop() if len(sizes) == 1 else (None, None, None),
+        training={
+            "settings": asdict(settings),
+            "seed": request.seed,
+            "animals": sorted({stack.animal for stack in stacks}),
+            "stacks": [stack.name for stack in stacks],
+            "neurons": sum(len(stack.neurons) for stack in stacks),
+        },
+    )
+
+    def packed(limits: Limits, history: Fit, scores: dict[str, float]) -> Model:
+        postprocessing = asdict(limits)
+        done = replace(
+            card,
+            threshold=postprocessing.pop("threshold"),
+            postprocessing=postprocessing,
+            scores={"validation": {"loss": history.scores["loss"], **scores}},
+            training={**card.training, "steps": history.steps},
+        )
+        return Model(done, weights_of(network))
+
+    def batches(rng: np.random.Generator, step: int) -> list[np.ndarray]:
+        planes, covered = _crops(examples, rng, settings)
+        gain, offset = rng.normal(0, settings.stain_jitter, (2, len(planes), 1, 1, 1))
+        return [(planes * np.exp(gain) + offset).astype(np.float32), covered]
+
+    checks = [_crops(held_back, rng, settings) for _ in range(_VALIDATION_BATCHES)]
+
+    def validate(network: nn.Module) -> dict[str, float]:
+        tensors = ([to_tensor(array, request.device) for array in batch] for batch in checks)
+        return {"loss": float(np.mean([float(loss(network, *batch)) for batch in tensors]))}
+
+    history = fit(
+        network,
+        batches,
+        loss,
+        validate,
+        _schedule(settings, examples, request.seed),
+        budget=request.budget.share(
+            0.98, reserve_s=2 + 2e-7 * sum(s.channels[0].size for s in validation)
+        ),
+        device=request.device,
+        checkpoint=checkpoint,
+        keep=keep and (lambda _, history: keep(packed(limits, history, {}))),
+        title=title,
+    )
+    predict = WindowedNetwork(network, 1, request.device).predict
+    probabilities = [predict(example.planes)[0] for example in held_back]
+    limits, score = choose_threshold(validation, probabilities, preprocessing, limits)
+    return packed(limits, history, paper_scores(score)), history, validation
+
+
+def choose_threshold(
+    stacks: Sequence[AnnotatedStack],
+    probabilities: Sequence[np.ndarray],
+    preprocessing: Preprocessing,
+    limits: Limits,
+) -> tuple[Limits, ObjectScore]:
+    """Choose the threshold with the best F1 less its count error: a biased count is no use."""
+    candidates = [replace(limits, threshold=threshold) for threshold in _THRESHOLDS.tolist()]
+    scores = [ObjectScore()] * len(candidates)
+    for stack, binned in zip(stacks, probabilities, strict=True):
+        planes = list(preprocessing.unbin(binned, stack.shape))
+        for index, candidate in enumerate(candidates):
+            scores[index] += score_neurons(find_neurons(planes, candidate), stack.neurons)
+    merits = [score.f1 - abs(score.predicted / score.true - 1) for score in scores]
+    best = int(np.argmax(merits))
+    return candidates[best], scores[best]
+
+
+def _limits(stacks: Sequence[AnnotatedStack], settings: Settings) -> Limits:
+    """A cell that is partly hidden is found smaller than it was outlined, hence the margin."""
+    measured = measure_limits(stacks)
+    least_px = max(round(settings.area_margin * measured.min_area_px), measured.min_edge_area_px)
+    return replace(
+        measured, threshold=0.3, min_area_px=least_px, min_merge_overlap=settings.min_merge_overlap
+    )
+
+
+def _first_network(request: Request[Settings], background_odds: float) -> tuple[dict, MimoUNet]:
+    if request.start is not None:
+        return request.start.card.architecture, build_network(request.start, MimoUNet)
+    settings = request.settings
+    architecture: dict = {
+        "planes_in": settings.planes,
+        "planes_out": settings.planes + 1,
+        "head": "softmax",
+        "width": settings.width,
+        "depth": settings.depth,
+        "batch_norm": settings.batch_norm,
+    }
+    torch.manual_seed(request.seed)
+    network = MimoUNet(**architecture)
+    with torch.no_grad():  # start from the classes' frequencies, and save the steps to learn them
+        network.get_parameter("logits.bias")[-1] = np.log(background_odds)
+    return architecture, network
+
+
+def _crops(
+    examples: Sequence[Example], rng: np.random.Generator, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    planes, targets = sample_crops(examples, rng, settings.batch, settings.planes, settings.crop_px)
+    return planes, targets[:, 0]
+
+
+def _schedule(settings: Settings, examples: Sequence[Example], seed: int) -> Schedule:
+    steps, every = settings.steps, None
+    if settings.epochs and not steps:
+        batch_voxels = settings.batch * settings.planes * settings.crop_px**2
+        every = -(-sum(example.planes.size for example in examples) // batch_voxels)
+        steps = settings.epochs * every
+    return Schedule(
+        steps=steps,
+        learning_rate=settings.learning_rate,
+        constant_rate=settings.constant_rate,
+        betas=settings.betas,
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        validate_every=every,
+        seed=seed,
+    )
