@@ -122,10 +122,11 @@ def write_outlines(
     path = Path(path)
     partial = path.with_name(f"{path.name}.partial")
     try:
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        with zipfile.ZipFile(partial, "w") as archive:
             for plane, labels in planes:
                 for roi in _trace(labels, plane):
-                    archive.writestr(f"{roi.name}.roi", roi.tobytes())
+                    undated = zipfile.ZipInfo(f"{roi.name}.roi")  # the same bytes every time
+                    archive.writestr(undated, roi.tobytes(), zipfile.ZIP_DEFLATED)
             count = len(archive.namelist())
         partial.replace(path)
     finally:
