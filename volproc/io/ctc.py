@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from volproc.errors import VolprocError
-from volproc.io.image import Image
-from volproc.io.masks import read_marks
+from volproc.io.masks import Marks
 from volproc.io.sources import read_whole
 
 Key = tuple[int, int | None]
@@ -56,9 +55,9 @@ class LabelFiles(LabelFrames):
 class LabelStack(LabelFrames):
     """A label image or a mask. Its planes are its frames if it has no time axis."""
 
-    def __init__(self, image: Image, *, may_be_inverted: bool = True) -> None:
-        self.name, self._marks = image.name, read_marks(image, may_be_inverted=may_be_inverted)
-        count, self._depth = frames_and_depth(image.info.shape)
+    def __init__(self, marks: Marks) -> None:
+        self.name, self._marks = marks.image.name, marks
+        count, self._depth = frames_and_depth(marks.image.info.shape)
         self.keys = [(frame, None) for frame in range(count)]
 
     def read(self, keys: Sequence[Key]) -> Iterator[np.ndarray]:

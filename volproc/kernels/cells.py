@@ -70,27 +70,25 @@ def encode_mask(probabilities: Sequence[np.ndarray] | np.ndarray, threshold: flo
 
 
 def find_cells(mask: np.ndarray, limits: CellLimits) -> np.ndarray:
-    """Label a whole frame's cells 1..N, in raster order of their first pixels."""
-    blobs, _ = ndimage.label(mask, np.ones((3, 3)))
-    cells = np.zeros_like(blobs)
+    """Label the cells of a whole frame."""
+    return split_blobs(mask, cv2.connectedComponents(mask, connectivity=8)[1], limits)
+
+
+def split_blobs(mask: np.ndarray, blobs: np.ndarray, limits: CellLimits) -> np.ndarray:
+    """Drop small blobs, fill holes and split. `blobs` numbers whole 8-connected blobs of `mask`."""
+    cells = np.zeros(blobs.shape, np.int32)
     count = 0
-    for blob, region in enumerate(ndimage.find_objects(blobs), 1):
-        pieces = split_blob(mask[region], blobs[region] == blob, limits)
-        cells[region][pieces > 0] = pieces[pieces > 0] + count
-        count += pieces.max()
-    found, first = np.unique(cells[cells > 0], return_index=True)
-    ids = np.zeros(count + 1, np.int32)
-    ids[found[np.argsort(first)]] = np.arange(1, len(found) + 1)
-    return ids[cells]
+    for number, region in enumerate(ndimage.find_objects(blobs), 1):
+        blob = blobs[region] == number
+        if np.count_nonzero(blob) >= limits.min_area_px:
+            pieces = _split_blob(mask[region], blob, limits)
+            np.add(pieces, count, out=cells[region], where=pieces > 0)
+            count += pieces.max()
+    return cells
 
 
-def split_blob(mask: np.ndarray, blob: np.ndarray, limits: CellLimits) -> np.ndarray:
-    """Label the cells of one 8-connected `blob` of `mask`: none if it is small, else solid ones.
-
-    Holes are filled cell by cell when there are cores, so that a gap among cells stays a gap.
-    """
-    if np.count_nonzero(blob) < limits.min_area_px:
-        return np.zeros(blob.shape, np.int32)
+def _split_blob(mask: np.ndarray, blob: np.ndarray, limits: CellLimits) -> np.ndarray:
+    """With several cores, holes are filled cell by cell, so that a gap among cells stays a gap."""
     cores = blob & (mask == CORE)
     count, seeds = cv2.connectedComponents(cores.view(np.uint8), connectivity=4)
     free = _free_of_islands(mask, blob, limits)

@@ -1,6 +1,6 @@
 """A time-lapse model, ready to turn frames into masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from volproc.kernels.cells import encode_mask
 from volproc.kernels.frames import Preprocessing, unbin_frame
 from volproc.models.file import Model
 from volproc.models.mimo import MimoUNet
-from volproc.models.mimo_inference import WindowedNetwork
+from volproc.models.mimo_inference import TILE_PX, WindowedNetwork
 from volproc.models.weights import build_network
 
 
@@ -36,8 +36,17 @@ class CellFinder:
             threshold or model.card.threshold,
         )
 
+    @property
+    def tile_px(self) -> int:
+        """In the frames' own pixels."""
+        return TILE_PX * self.preprocessing.bin_px
+
     def mask(
-        self, read: Callable[[Box], np.ndarray], quantiles: np.ndarray, shape: Shape, box: Box
+        self,
+        read: Callable[[Box], np.ndarray],
+        quantiles: Mapping[int, np.ndarray],
+        shape: Shape,
+        box: Box,
     ) -> np.ndarray:
         """The mask in one (n, y, x) box of a sequence. `quantiles[i]` describes frame `i`."""
         bin_px = self.preprocessing.bin_px

@@ -54,7 +54,7 @@ class WindowedNetwork:
         self._halo_px = 6 * network.stride_px - 2
         self._down = [[self._place(c) for c in _fold_norms(level)] for level in network.down]
         self._up = [
-            _UpLevel(up, *_fold_norms(merge), self._place)
+            _UpLevel(up, _fold_norms(merge), self._place)
             for up, merge in zip(network.up, network.merge, strict=True)
         ]
         self._logits = self._place(_weights(network.logits))
@@ -116,10 +116,13 @@ class WindowedNetwork:
         held = Box.of(skips.pop().shape[2:])
         for up in self._up:
             need = needs.pop()
-            features = features[..., *need.slices_in(held)]
+            features = _crop(features, need.slices_in(held))
             held = need.scale((2, 2))
-            features = up(features, skips.pop()[..., *held.slices])
-        return functional.conv2d(features, *self._logits)[..., *keep.slices_in(held)]
+            features = up(features, _crop(skips.pop(), held.slices))
+        # As a matrix product, the 1×1 convolution is quicker and lays each output out as a plane.
+        kernel, bias = self._logits
+        logits = torch.addmm(bias[:, None], kernel.flatten(1), features[0].flatten(1))
+        return _crop(logits.view(1, -1, *held.shape), keep.slices_in(held))
 
     def _place(self, weights: _Weights) -> _Weights:
         kernel, bias = weights
@@ -140,6 +143,10 @@ def _fold_norms(level: nn.Module) -> list[_Weights]:
     ]
 
 
+def _crop(features: Tensor, region: tuple[slice, ...]) -> Tensor:
+    return features[..., region[0], region[1]]
+
+
 def _max_pool(features: Tensor) -> Tensor:
     """Faster than `max_pool2d`, which also finds where each maximum lies."""
     rows = torch.maximum(features[:, :, 0::2], features[:, :, 1::2])
@@ -154,9 +161,10 @@ class _UpLevel:
     """
 
     def __init__(
-        self, up: nn.Module, first: _Weights, last: _Weights, place: Callable[[_Weights], _Weights]
+        self, up: nn.Module, merge: list[_Weights], place: Callable[[_Weights], _Weights]
     ) -> None:
         assert isinstance(up, nn.ConvTranspose2d)
+        first, last = merge
         up_kernel, up_bias = _weights(up)
         on_up, on_skip = first[0].chunk(2, dim=1)
         response = functional.conv2d(up_kernel, on_up, padding=2).transpose(0, 1)

@@ -20,9 +20,11 @@ from volproc.io.ctc import (
     truth_beside,
 )
 from volproc.io.image import Channel, Image
+from volproc.io.masks import read_marks
 from volproc.io.planes import read_planes, signal_channel
 from volproc.io.sources import open_image
 from volproc.kernels.cells import cell_cores, cell_edges
+from volproc.kernels.ctc import renumber
 from volproc.kernels.frames import Preprocessing, bin_frame
 from volproc.training.crops import Example
 
@@ -48,11 +50,8 @@ class AnnotatedSequence:
     def labels(self, frames: Sequence[int] | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """The frames that have outlines, counted from 0, with their cells numbered from 1."""
         for frame, labels in self.read(self.outlines, frames):
-            inside = labels > 0
-            if inside.any():
-                numbered = np.zeros(labels.shape, np.int32)
-                numbered[inside] = np.unique(labels[inside], return_inverse=True)[1] + 1
-                yield frame, numbered
+            if labels.any():
+                yield frame, renumber(labels)
 
     def read(
         self, source: LabelFrames, frames: Sequence[int] | None
@@ -93,7 +92,8 @@ def find_sequences(data: Sequence[Path], channel: int | str | None) -> list[Anno
     for pairing in pairings:
         image, truth = _open_frames(pairing.image), _open_frames(pairing.annotations[0])
         check_same_size(truth, image)
-        sequences.append(AnnotatedSequence(signal_channel(image, channel), LabelStack(truth)))
+        outlines = LabelStack(read_marks(truth))
+        sequences.append(AnnotatedSequence(signal_channel(image, channel), outlines))
     return sequences
 
 
