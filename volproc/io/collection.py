@@ -71,7 +71,7 @@ def find_stores(place: Place) -> dict[str, Location]:
     """The stores under a folder, by name, in natural order. A lone store has the name ""."""
     root = Location.of(place)
     nodes = [root] if is_zarr(root) else [] if root.url.startswith("http") else _zarr_nodes(root)
-    stores = {}
+    stores: dict[str, Location] = {}
     for node in nodes:
         name = _store_name(node.relative_to(root))
         series = _series_of(Member(name, node))

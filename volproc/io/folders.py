@@ -232,7 +232,7 @@ def _with_ome_metadata(series: Series, found: FileSet) -> Series:
     first_tile = first.with_name(
         re.sub(r"\[\d+ x \d+\]", lambda tile: re.sub(r"\d", "0", tile[0]), first.name)
     )
-    description = _description(first) or _description(first_tile)
+    description = _description(first_tile) or _description(first)
     if description is None or not description.images:
         return series
     image = description.images[0]

@@ -197,18 +197,24 @@ def _divide(names: list[Name]) -> list[FileSet]:
     first = names[0]
     columns = list(zip(*(name.values for name in names), strict=True))
     varying = [i for i, column in enumerate(columns) if len(set(column)) > 1]
-    # Of fields that go in step, such as a plane number and a clock, the better labelled counts.
-    ranked = sorted(varying, key=lambda i: (first.axis(i) == "Q", -len(set(columns[i])), -i))
+
+    def rank(i: int) -> tuple:
+        """Of fields that go in step, such as a plane number and a clock, the first counts."""
+        values: list = sorted(set(columns[i]))
+        unlabelled = first.axis(i) == "Q"
+        uneven = unlabelled and len({b - a for a, b in itertools.pairwise(values)}) > 1
+        return unlabelled, -len(values) if len(values) == len(names) else 0, uneven, -i
+
     fields: dict[str, int] = {}
     dividing: list[int] = []
-    for i in ranked:
+    for i in sorted(varying, key=rank):
         counted = [columns[j] for j in (*fields.values(), *dividing)]
         if len(set(zip(*counted, strict=True))) == len(names):
             break
         axis = first.axis(i)
-        if axis == "Q" and not fields.keys() & {"Z", "T"}:
-            i_is_last = i == max(j for j in varying if first.axis(j) == "Q" and j not in dividing)
-            axis = "Z" if i_is_last or len(set(columns[i])) == len(names) else axis
+        # A bare number counts planes, unless it comes before the time, as a sample's number does.
+        if axis == "Q" and i > fields.get("T", -1):
+            axis = "Z"
         if axis in "ZCT" and axis not in fields:
             fields[axis] = i
         else:

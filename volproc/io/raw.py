@@ -21,6 +21,12 @@ def c_strides(shape: Shape, item_bytes: int) -> Shape:
     return tuple(item_bytes * math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def _within(array: np.ndarray, index: tuple) -> np.ndarray:
+    """A view, even of a single element."""
+    view: tuple = (*index, ...)
+    return array[view]
+
+
 @dataclass(frozen=True)
 class RawArray:
     """Where an array lies in a file. Strides are in bytes, and may be negative."""
@@ -52,7 +58,7 @@ class RawArray:
         is_run = self._is_run(out, lead)
         with self.path.open("rb") as file:
             for index, place in cells(region[:lead]):
-                part = out[(*place, ...)]
+                part = _within(out, place)
                 first, low, end = self._extent((*(slice(i, i + 1) for i in index), *region[lead:]))
                 if is_run:
                     file.seek(first)
@@ -70,7 +76,7 @@ class RawArray:
         return end - low
 
     def _is_run(self, out: np.ndarray, lead: int) -> bool:
-        part = out[(0,) * lead + (...,)]
+        part = _within(out, (0,) * lead)
         steps = zip(part.shape, part.strides, self.strides[lead:], strict=True)
         same_steps = all(n == 1 or mine == stored for n, mine, stored in steps)
         return out.dtype == self.dtype and part.flags.c_contiguous and same_steps

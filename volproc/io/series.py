@@ -62,7 +62,9 @@ class Series:
         claim = f"{' × '.join(map(str, self.shape))} values of {self.dtype.name}"
         if self.dtype.kind not in "biuf":
             raise VolprocError(f"Cannot read {self.name}: it holds {claim}, not intensities.")
-        if min(self.shape, default=0) < 1 or math.prod(self.shape) * item_bytes > MAX_IMAGE_BYTES:
+        if min(self.shape, default=0) < 1:
+            raise VolprocError(f"Cannot read {self.name}: it is empty, with shape {self.shape}.")
+        if math.prod(self.shape) * item_bytes > MAX_IMAGE_BYTES:
             raise damaged(self.name, f"it claims to hold {claim}")
         if math.prod(self.grain) * item_bytes > MAX_PIECE_BYTES:
             raise VolprocError(

@@ -45,7 +45,7 @@ def write_ome_tiff(
     """Write a region of the channels, with the first one's calibration."""
 
     def encode(strip: np.ndarray) -> bytes:
-        return imagecodecs.deflate_encode(np.ascontiguousarray(strip, dtype), level=1)
+        return bytes(imagecodecs.deflate_encode(strip.astype(dtype).tobytes(), level=1))
 
     def strips(pool: ThreadPoolExecutor) -> Iterator[bytes]:
         for t in range(box.start[0], box.stop[0]):
@@ -60,7 +60,7 @@ def write_ome_tiff(
     shape = (box.shape[0], len(channels), *box.shape[1:])
     _, y_um, x_um = info.voxel_size_um
     # Programs that do not read OME-XML look here for the pixel size.
-    per_cm = {"resolution": (1e4 / x_um, 1e4 / y_um), "resolutionunit": 3} if x_um and y_um else {}
+    per_cm = (1e4 / x_um, 1e4 / y_um) if x_um and y_um else None
     big = math.prod(shape) * dtype.itemsize > _MAX_CLASSIC_BYTES
     with (
         ThreadPoolExecutor(usable_cores()) as pool,
@@ -74,7 +74,8 @@ def write_ome_tiff(
             compression="zlib",
             rowsperstrip=_STRIP_ROWS,
             metadata=_metadata(info, names, path.name),
-            **per_cm,
+            resolution=per_cm,
+            resolutionunit="centimeter" if per_cm else None,
         )
 
 

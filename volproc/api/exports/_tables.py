@@ -15,7 +15,7 @@ from volproc.io.tables import TABLE_FILE, open_parquet
 def find_table(store: Store, name: str | None) -> tuple[Location, pa.Schema]:
     """A result's own table, or any other that a finished result lists, such as blebs_rejected."""
     listed = [t for result in store.finished() for t in (store.record(result) or {})["tables"]]
-    if name not in listed:
+    if name is None or name not in listed:
         name = store.choose(name)
     if name not in listed:
         raise VolprocError(f"The result {name!r} in {store.location} has no table.")

@@ -24,8 +24,13 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 Stamp = tuple[int, int]
 
+# No encoder shrinks a segment by more than this: none, LZW, deflate, PackBits, and the rest.
+_MAX_RATIOS = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
+_MAX_RATIO = 2**20
+_SMALL_BYTES = 2**26
 
-def open_tiff(path: Path) -> tifffile.TiffFile:
+
+def open_tiff(path: Path) -> Any:
     """Open one file alone. tifffile would open a whole OME set, and fill its gaps with zeros."""
     tiff = tifffile.TiffFile(path, is_ome=False)
     if not tiff.pages:
@@ -71,7 +76,9 @@ class Page:
         else:
             self.grain = (1, 1, min(key.rowsperstrip, height), width, samples)
         self.counts = tuple(map(ceil_div, self.shape, self.grain))
-        if math.prod(self.counts) > len(counts):
+        most_bytes = int(counts.max(initial=0)) * _MAX_RATIOS.get(key.compression, _MAX_RATIO)
+        needed_bytes = math.prod(map(min, self.grain, self.shape)) * key.bitspersample // 8
+        if math.prod(self.counts) > len(counts) or needed_bytes > max(most_bytes, _SMALL_BYTES):
             raise damaged(self.path, f"it claims {height} × {width} pixels, but holds fewer")
         if (offsets + counts).max() > handle.size:
             raise damaged(self.path, TRUNCATED)
@@ -90,7 +97,7 @@ class Page:
         box = Box(tuple(s.start for s in region), tuple(s.stop for s in region))
         touched = np.mgrid[box.coarsen(self.grain).slices].reshape(5, -1)
         with self.path.open("rb") as file:
-            for index in np.ravel_multi_index(tuple(touched), self.counts).tolist():
+            for index in np.ravel(np.ravel_multi_index(tuple(touched), self.counts)).tolist():
                 offset, count = self.segments[index].tolist()
                 file.seek(offset)
                 values, (sample, z, y, x, _), shape = self.decode(file.read(count) or None, index)

@@ -45,15 +45,12 @@ def open_series(path: Path) -> list[Series]:
 def _describe(path: Path, file: Any, suffix: object) -> Series:
     level, about = file[f"DataSet{suffix}/ResolutionLevel 0"], file[f"DataSetInfo{suffix}"]
     counts = (_count(level, "TimePoint"), _count(level["TimePoint 0"], "Channel"))
-    image, first = about["Image"], level["TimePoint 0/Channel 0"]
+    image, first = about["Image"], _follow(path, level["TimePoint 0"], "Channel 0")
     # The arrays themselves are padded to whole chunks.
     zyx = tuple(int(_text(first, f"ImageSize{axis}") or _text(image, axis)) for axis in "ZYX")
     files = {path: None}
     for t, c in np.ndindex(counts):
-        group = level[f"TimePoint {t}/Channel {c}"]
-        if (data := group.get("Data")) is None:
-            link = getattr(group.get("Data", getlink=True), "filename", "its pixel data")
-            raise damaged(path, f"{link} is missing or unreadable (time {t}, channel {c})")
+        data = _follow(path, _follow(path, level[f"TimePoint {t}"], f"Channel {c}"), "Data")
         if any(map(int.__lt__, data.shape, zyx)):
             raise damaged(path, f"it claims {zyx} voxels, but holds {data.shape}")
         files[Path(data.file.filename)] = None
@@ -74,6 +71,14 @@ def _describe(path: Path, file: Any, suffix: object) -> Series:
         time_step_s=_time_step_s(about.get("TimeInfo"), counts[0]),
         channel_names=tuple(_text(about.get(f"Channel {c}"), "Name") for c in range(counts[1])),
     )
+
+
+def _follow(path: Path, group: Any, name: str) -> Any:
+    """A child, which may be a link to another file."""
+    if (child := group.get(name)) is None:
+        missing = getattr(group.get(name, getlink=True), "filename", f"{group.name}/{name}")
+        raise damaged(path, f"{missing} is missing or unreadable")
+    return child
 
 
 def _extent(image: Any, index: int) -> float:

@@ -36,7 +36,7 @@ def _decode_png(path: Path, region: Region, out: np.ndarray) -> None:
 
     # Transparency that is stated apart from the pixels comes back as one more sample.
     values = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
-    out[...] = values[region] if len(region) == 3 else values[(*region, 0)]
+    out[...] = values[region] if len(region) == 3 else values[..., 0][region]
 
 
 def _check_png(path: Path, pixels: int) -> None:

@@ -69,7 +69,7 @@ def _parse(path: Path, file_stamp: Stamp, *, alone: bool) -> _File:
             _describe(tiff, path, series, partial(_page_at, path, file_stamp, alone, index))
             for index, series in enumerate(found)
         ]
-        return _File(*zip(*described, strict=True))
+        return _File(tuple(series for series, _ in described), tuple(p for _, p in described))
 
 
 def _describe(tiff: Any, path: Path, found: Any, page_at: Any) -> tuple[Series, list[Page]]:
