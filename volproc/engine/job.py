@@ -21,7 +21,7 @@ from volproc.engine.records import BlockRecord, StageHeader, StageRecords, write
 from volproc.engine.stage import Outcome, Stage
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid
-from volproc.io.fingerprint import digest, to_json
+from volproc.io.fingerprint import to_json
 from volproc.io.location import Location
 from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, REJECTED_SUFFIX, Store
 
@@ -76,6 +76,11 @@ class Job:
     def folder(self, stage: str) -> Location:
         """Where a stage keeps its intermediate files."""
         return self.store.work(self.name) / stage / "data"
+
+    def grid_of(self, stage: str, fingerprint: str) -> BlockGrid | None:
+        """The grid on which a stage with this fingerprint was begun, if it was."""
+        header = StageRecords(self.store.location, self.folder(stage).parent).header
+        return header.grid if header and header.fingerprint == fingerprint else None
 
     def run(self, stage: Stage) -> StageRecords:
         """Compute the blocks that are not yet done."""
@@ -145,8 +150,9 @@ class Job:
             self._record["stages"].append(stage.name)
             self._save()
         header = StageHeader(
-            digest(stage.fingerprint, stage.grid.shape, stage.grid.block),
-            len(stage.grid),
+            stage.fingerprint,
+            stage.grid.shape,
+            stage.grid.block,
             len(stage.grid if stage.only is None else stage.only),
             [output.relative_to(root) for output in stage.outputs],
         )

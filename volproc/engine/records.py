@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from volproc.errors import VolprocError
+from volproc.grid import BlockGrid
 from volproc.io.fingerprint import checksum, to_json
 from volproc.io.location import Location
 from volproc.io.zarr_array import Files
@@ -82,12 +83,16 @@ class Batch:
 @dataclass(frozen=True)
 class StageHeader:
     fingerprint: str
-    blocks: int
-    """How many the grid has."""
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
     needed: int
-    """How many of them the stage computes."""
+    """How many of the blocks the stage computes."""
     outputs: list[str]
     """The folders, within the store, that hold this stage's files and no other's."""
+
+    @property
+    def grid(self) -> BlockGrid:
+        return BlockGrid(self.shape, self.block)
 
 
 class StageRecords:
@@ -96,7 +101,7 @@ class StageRecords:
     def __init__(self, root: Location, folder: Location) -> None:
         self.root, self.folder = root, folder
         self.header: StageHeader | None = _decode(folder / "stage.json", StageHeader)
-        self.done = np.zeros(self.header.blocks if self.header else 0, bool)
+        self.done = np.zeros(len(self.header.grid) if self.header else 0, bool)
         self.blocks: dict[int, BlockRecord] = {}
         self.seconds = 0.0
         self._batches = 0

@@ -16,7 +16,7 @@ from volproc.io.units import to_s, to_um
 from volproc.io.zarr_array import ZarrArray
 from volproc.io.zarr_group import ZarrGroup, find_node
 
-Place = str | os.PathLike[str] | Location
+Place = str | os.PathLike | Location
 _AXES_BY_TYPE = {"time": "T", "channel": "C"}
 
 

@@ -57,23 +57,24 @@ def summarise_cells(planes: np.ndarray) -> np.ndarray:
     return summary[np.isfinite(summary["mean"])]
 
 
-def select_tissue(cells: np.ndarray) -> np.ndarray:
-    """Keep the cells that hold tissue. Where none stands out, keep all that are not constant."""
-    cells = cells[cells["structure"] > 0]  # padding is constant
-    if not len(cells):
-        return cells
-    mean, structure = cells["mean"], cells["structure"]
+def is_tissue(cells: np.ndarray) -> np.ndarray:
+    """Which cells hold tissue. Where none stands out, nearly all that are not constant do."""
+    found = cells["structure"] > 0  # padding is constant
+    if not found.any():
+        return found
+    mean, structure, noise = (cells[name][found] for name in ("mean", "structure", "noise"))
     floor, top = np.percentile(mean, [2, 99.9])
     bright = mean >= floor + 0.1 * (top - floor)
     for _ in range(3):  # the top of the tissue, not of the volume, so that margins do not count
         bright = mean >= floor + 0.1 * (np.percentile(mean[bright], 90) - floor)
-    textured = (structure > 2 * cells["noise"]) & (structure > 0.1 * np.median(structure[bright]))
-    return cells[bright | textured]
+    textured = (structure > 2 * noise) & (structure > 0.1 * np.median(structure[bright]))
+    found[found] = bright | textured
+    return found
 
 
 def tissue_intensity(cells: np.ndarray) -> Intensity:
     """Measure the tissue among the cells that `summarise_cells` gave."""
-    tissue = select_tissue(cells)
+    tissue = cells[is_tissue(cells)]
     pixels = (tissue if len(tissue) else cells)["pixels"].astype(np.float64).ravel()
     if not len(pixels):
         return Intensity(0.0, 1.0)

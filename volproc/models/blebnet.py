@@ -39,6 +39,10 @@ class BlebNet(nn.Module):
         self.head = nn.Conv2d(widths[0], 2, 1)
 
     def forward(self, planes: Tensor) -> Tensor:
+        return self.head(self.features(planes))
+
+    def features(self, planes: Tensor) -> Tensor:
+        """What the head sees."""
         features, skips = compress(planes), []
         for layer in self.down:
             features = layer(features).relu_()
@@ -48,7 +52,7 @@ class BlebNet(nn.Module):
             features = layer(features).relu_()
             if skips:
                 features = torch.cat([features, skips.pop()], dim=1)
-        return self.head(features)
+        return features
 
 
 class Scout(nn.Module):

@@ -1,0 +1,44 @@
+"""`ingest`: converts an image to OME-Zarr."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from volproc.api.each import for_each, members_of
+from volproc.engine.compute import Compute
+from volproc.engine.engine import start_engine
+from volproc.errors import VolprocError
+from volproc.io.omezarr import Place, ZarrImage
+from volproc.ops.ingest import ingest_image
+from volproc.ops.result import Volume
+from volproc.ops.target import Reading, Target
+
+
+def ingest(
+    source: Any,
+    output: Place,
+    *,
+    series: int | None = None,
+    axes: str | None = None,
+    voxel_size_um: Sequence[float | None] | None = None,
+    ngff: str = "0.5",
+    **compute: Any,
+) -> Any:
+    """Copy an image into an OME-Zarr store with a pyramid, and give it as a lazy `Volume`.
+
+    A folder tree of images gives a `Collection`, with a store for each under `output`.
+    """
+    options, reading = Compute.of(compute), Reading(series, axes, voxel_size_um)
+    with start_engine(options) as engine:
+
+        def ingest_one(target: Target) -> Volume:
+            image, store = target.image, target.store
+            if isinstance(image, ZarrImage) and f"{image.location}/".startswith(
+                f"{store.location}/"
+            ):
+                raise VolprocError(
+                    f"{image.name} cannot be ingested into itself. Give a new store."
+                )
+            return Volume(ingest_image(engine, options, image, store), store)
+
+        members = members_of(source, output, reading)
+        return for_each(source, members, output, reading, ngff, ingest_one)

@@ -1,0 +1,22 @@
+"""`open`: a lazy view of any source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from volproc.io.omezarr import Place, ZarrImage
+from volproc.io.store import Store
+from volproc.ops.result import Volume
+from volproc.ops.target import Reading
+
+
+def open(
+    source: Any,
+    *,
+    series: int | None = None,
+    axes: str | None = None,
+    voxel_size_um: Sequence[float | None] | None = None,
+) -> Volume:
+    """Open an image without reading its pixels. A store's `results` are there by name."""
+    image = Reading(series, axes, voxel_size_um).open(source)
+    in_store = isinstance(image, ZarrImage) and image.group and isinstance(source, Place)
+    return Volume(image, Store.open(source, series) if in_store else None)

@@ -1,0 +1,142 @@
+"""Finds the bleb pixels of tiles on a CPU: in full, or only where the screen says to look."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+
+from volproc.grid import Shape
+from volproc.kernels.intensity import Intensity
+from volproc.kernels.screening import bin_plane, cells_reached, cover_cells, is_only_noise
+from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebModel
+from volproc.models.device import use_one_thread
+from volproc.models.fast_blebnet import FastBlebNet
+from volproc.models.file import Model
+from volproc.models.weights import build_network
+
+PATCH_PX = 32
+PATCH_CELLS = PATCH_PX // SCOUT_CELL_PX
+_PATCH_BATCH = 8
+_PATCH_COST = 2.2
+"""What a pixel costs in a patch, with its halo, against one in a whole tile."""
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The shortcuts of one run. The default takes none."""
+
+    scout_cutoff: float | None = None
+    """The scout's logit below which a cell is skipped."""
+    skip_noise: bool = False
+    """Skip tiles that hold nothing but noise."""
+
+
+def threshold_logit(threshold: float) -> float:
+    return math.log(threshold / (1 - threshold))
+
+
+class Tile:
+    """A tile's pixels with their halo, and what is known of its mask so far."""
+
+    def __init__(self, pixels: np.ndarray, halo_px: int) -> None:
+        self.pixels = pixels
+        self.shape = tuple(side - 2 * halo_px for side in pixels.shape)
+        cells = [side // SCOUT_CELL_PX for side in self.shape]
+        self.bits = np.zeros((self.shape[0], cells[1]), np.uint8)
+        """The mask, packed along x: a byte is one row of one cell."""
+        self.computed = np.zeros(cells, bool)
+        self.wanted = np.zeros(cells, bool)
+
+
+class BlebFinder:
+    """A tile's mask depends on that tile alone, never on which others it is computed with."""
+
+    def __init__(self, model: Model, intensity: Intensity, threshold: float) -> None:
+        use_one_thread()
+        cv2.setNumThreads(1)
+        networks = build_network(model, BlebModel)
+        self._network = FastBlebNet(networks.network)
+        self._scout = networks.scout and networks.scout.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._intensity, self._logit = intensity, threshold_logit(threshold)
+        self.halo_px = self._network.halo_px
+
+    @property
+    def can_screen(self) -> bool:
+        """Patches start on the scout's cells, which must lie on the network's coarsest grid."""
+        return self._scout is not None and self._network.stride_px == SCOUT_CELL_PX
+
+    def masks(self, pixels: np.ndarray) -> np.ndarray:
+        """The exact masks of planes with their halo."""
+        logits = self._network(torch.from_numpy(self._intensity.standardise(pixels)))
+        return logits.numpy() > self._logit
+
+    def scout(self, pixels: np.ndarray, skip_noise: bool) -> np.ndarray | None:
+        """The scout's logit for each cell of a tile. None if the tile is skipped as noise."""
+        spare = self.halo_px - SCOUT_HALO_PX
+        pixels = pixels[spare:-spare, spare:-spare]
+        binned = bin_plane(pixels, 2).astype(np.float32, copy=False)
+        if skip_noise and is_only_noise(pixels, binned):
+            return None
+        assert self._scout is not None
+        if pixels.dtype.kind == "f" and not np.isfinite(binned).all():
+            binned = bin_plane(self._intensity.standardise(pixels), 2)
+        else:
+            binned = self._intensity.standardise(binned)
+        with torch.inference_mode():
+            planes = torch.from_numpy(binned)[None, :, :, None].permute(0, 3, 1, 2)
+            return self._scout.from_binned(planes)[0, 0].numpy()
+
+    def find(self, tiles: Iterable[Tile], screen: Screen) -> None:
+        """Fill in the masks of tiles."""
+        waiting = []
+        for tile in tiles:
+            if screen.scout_cutoff is None:
+                self._compute_whole(tile)
+            elif (logits := self.scout(tile.pixels, screen.skip_noise)) is not None:
+                tile.wanted = logits > screen.scout_cutoff
+                waiting.append(tile)
+        self.compute_wanted(waiting)
+
+    def compute_wanted(self, tiles: Sequence[Tile]) -> None:
+        """Compute patches over the wanted cells, and on wherever a bleb runs out of its patch."""
+        while patches := list(self._plan_patches(tiles)):
+            for first in range(0, len(patches), _PATCH_BATCH):
+                self._compute_patches(patches[first : first + _PATCH_BATCH])
+            tiles = list({id(tile): tile for tile, _ in patches}.values())
+
+    def _plan_patches(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Shape]]:
+        for tile in tiles:
+            limit = int(tile.wanted.size / (PATCH_CELLS**2 * _PATCH_COST))
+            corners = cover_cells(tile.wanted & ~tile.computed, PATCH_CELLS, limit)
+            if corners is None:
+                self._compute_whole(tile)
+            yield from ((tile, corner) for corner in corners or ())
+
+    def _compute_whole(self, tile: Tile) -> None:
+        tile.bits = np.packbits(self.masks(tile.pixels[None])[0], axis=1)
+        tile.computed[:] = True
+
+    def _compute_patches(self, patches: list[tuple[Tile, Shape]]) -> None:
+        side = PATCH_PX + 2 * self.halo_px
+        # Always a full batch: another shape might take another kernel, which rounds differently.
+        batch = np.zeros((_PATCH_BATCH, side, side), patches[0][0].pixels.dtype)
+        for slot, (tile, corner) in zip(batch, patches, strict=False):
+            y, x = (cell * SCOUT_CELL_PX for cell in corner)
+            slot[:] = tile.pixels[y : y + side, x : x + side]
+        masks = self.masks(batch)
+        found = zip(
+            patches, np.packbits(masks, axis=2), cells_reached(masks, SCOUT_CELL_PX), strict=False
+        )
+        for (tile, (y, x)), bits, ring in found:
+            columns = slice(x, x + PATCH_CELLS)
+            tile.bits[y * SCOUT_CELL_PX : y * SCOUT_CELL_PX + PATCH_PX, columns] = bits
+            tile.computed[y : y + PATCH_CELLS, columns] = True
+            for row, column in zip(*np.nonzero(ring), strict=True):
+                cell = (y + row - 1, x + column - 1)
+                if 0 <= cell[0] < tile.wanted.shape[0] and 0 <= cell[1] < tile.wanted.shape[1]:
+                    tile.wanted[cell] = True

@@ -1,0 +1,198 @@
+"""Runs BlebNet over a volume, and stores its mask as bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from volproc.engine.compute import Compute
+from volproc.engine.engine import stop_if_cancelled
+from volproc.engine.job import Job
+from volproc.engine.stage import Outcome, Stage
+from volproc.grid import BlockGrid, Box, Shape, ceil_div, round_up
+from volproc.io.fingerprint import digest
+from volproc.io.image import Channel, Image, pad_to
+from volproc.io.zarr_array import NewArray, dividing_chunk
+from volproc.kernels.intensity import Intensity
+from volproc.models.file import Model
+from volproc.ops.foreground import PackedMask, packed_box, packed_shape
+from volproc.ops.intensity import read_sample, survey_tissue
+from volproc.ops.pyramid import default_block
+
+if TYPE_CHECKING:  # torch is imported by the tasks, while the first voxels are being read
+    from volproc.models.bleb_audit import Audit
+    from volproc.models.bleb_finder import BlebFinder
+
+_MAX_TILE_PX = 512
+_BLOCK_VOXELS = 2**25
+_SCREEN_FROM_VOXELS = 2**21
+"""A smaller volume is computed in full sooner than a screen could be checked."""
+_AUDITED_BOXES = (12, 4)
+"""How many of the sampled boxes are audited: those with the most tissue, and of the rest."""
+
+
+def tile_shape(shape: Shape, model: Model) -> Shape:
+    """Equal tiles that overhang the plane little. The volume alone decides them."""
+    step_px = max(32, 2 ** len(model.card.architecture.get("widths", ())))
+    sides = (round_up(ceil_div(n, ceil_div(n, _MAX_TILE_PX)), step_px) for n in shape[2:])
+    return (1, 1, *sides)
+
+
+def mask_grid(image: Image, model: Model, compute: Compute) -> BlockGrid:
+    """Blocks of whole tiles, as deep as the image's chunks so that each is decoded about once."""
+    shape = image.info.shape
+    tile = tile_shape(shape, model)
+    if block := compute.block_for(shape):
+        return BlockGrid(shape, tuple(map(round_up, block, tile)))
+    depth = min(round_up(8, image.grain[1]), shape[1], 128)
+    # The halo costs a ring of neighbouring chunks, so deep blocks must still be wide.
+    max_voxels = max(_BLOCK_VOXELS, min(depth * 1024**2, 2 * _BLOCK_VOXELS))
+    max_voxels = min(max_voxels, max(int(np.prod(shape)) // 4, 1))
+    return BlockGrid(shape, default_block(shape, (1, depth, *tile[2:]), max_voxels))
+
+
+@dataclass(frozen=True)
+class Detection:
+    """All that decides which pixels are blebs."""
+
+    channel: Channel
+    model: Model
+    threshold: float
+    intensity: Intensity
+    device: str
+    shortcuts: dict[str, Any]
+    """The fields of a `Screen`."""
+
+    def finder(self) -> BlebFinder:
+        from volproc.models.bleb_finder import BlebFinder
+
+        return BlebFinder(self.model, self.intensity, self.threshold)
+
+
+@dataclass(frozen=True)
+class MaskBlock:
+    detection: Detection
+    bits: NewArray
+    needed: Callable[[Box], bool] | None = None
+
+    def __call__(self, box: Box) -> Outcome:
+        from volproc.models.bleb_finder import Screen, Tile
+
+        channel, finder = self.detection.channel, self.detection.finder()
+        halo = (0, 0, finder.halo_px, finder.halo_px)
+        boxes = list(box.tiles(tile_shape(channel.shape, self.detection.model)))
+        if self.needed:  # the opening looks 2 px further
+            boxes = [b for b in boxes if self.needed(b.grow((0, 0, 2, 2)).clip(channel.shape))]
+        if not boxes:
+            return Outcome()
+        read = box.grow(halo).clip(channel.shape)
+        pixels = channel.read(read)
+        tiles: list[Tile] = []
+
+        def cut() -> Iterator[Tile]:
+            for tile_box in boxes:
+                stop_if_cancelled()
+                grown = tile_box.grow(halo)
+                inside = grown.clip(channel.shape)
+                padded = pad_to(pixels[inside.slices_in(read)], inside, grown, "reflect")
+                tiles.append(Tile(padded[0, 0], finder.halo_px))
+                yield tiles[-1]
+
+        finder.find(cut(), Screen(**self.detection.shortcuts))
+        computed = 0.0
+        bits = np.zeros(packed_box(box).shape, np.uint8)
+        for tile_box, tile in zip(boxes, tiles, strict=True):
+            kept = packed_box(tile_box & box)
+            bits[kept.slices_in(packed_box(box))] = tile.bits[: kept.shape[2], : kept.shape[3]]
+            computed += np.count_nonzero(tile.computed) / tile.computed.size * (tile_box & box).size
+        return Outcome(self.bits.encode([(packed_box(box), bits)]), round(computed) or None)
+
+
+def _audit_box(detection: Detection, box: Box) -> Audit | None:
+    from volproc.models.bleb_audit import audit_tiles
+    from volproc.models.bleb_finder import PATCH_PX
+
+    finder = detection.finder()
+    if not finder.can_screen:
+        return None
+    planes = read_sample(detection.channel, box)
+    least_px = PATCH_PX + 2 * finder.halo_px
+    widths = [(0, max(round_up(side, 8), least_px) - side) for side in planes.shape[1:]]
+    return audit_tiles(finder, np.pad(planes, [(0, 0), *widths], "reflect"))
+
+
+def _choose_screen(audits: list[Audit | None]) -> dict[str, Any]:
+    from volproc.models.bleb_audit import choose_screen
+
+    return asdict(choose_screen([audit for audit in audits if audit])) if all(audits) else {}
+
+
+def _resolve_device(wanted: str) -> str:
+    from volproc.models.device import resolve_device
+
+    return resolve_device(wanted)
+
+
+def settle_detection(
+    gather: Callable,
+    channel: Channel,
+    model: Model,
+    threshold: float,
+    compute: Compute,
+    device: str,
+) -> Detection:
+    """Measure the volume, and take the shortcuts that prove safe on it."""
+    survey = survey_tissue(channel, gather)
+    detection = Detection(channel, model, threshold, survey.intensity, device, {})
+    if compute.exact or np.prod(channel.shape) < _SCREEN_FROM_VOXELS:
+        return detection
+    most, others = _AUDITED_BOXES
+    rest = survey.boxes[most:]
+    boxes = survey.boxes[:most] + rest[:: max(len(rest) // others, 1)][:others]
+    audits = gather(partial(_audit_box, detection), boxes)
+    return replace(detection, shortcuts=_choose_screen(audits))
+
+
+def mask_array(job: Job, grid: BlockGrid) -> NewArray:
+    shard = packed_shape(grid.block)
+    chunk = dividing_chunk(shard, (1, 16, 512, 64))
+    shape, dtype = packed_shape(grid.shape), np.dtype(np.uint8)
+    return NewArray(job.folder("predict"), "TZYX", 3, shape, dtype, shard, chunk, sparse=True)
+
+
+def predict_blebs(
+    job: Job,
+    channel: Channel,
+    fingerprint: str,
+    model: Model,
+    threshold: float,
+    needed: Callable[[Box], bool] | None = None,
+) -> tuple[PackedMask, str, dict[str, Any]]:
+    """Give the mask, its fingerprint, and what was measured and skipped.
+
+    Only the tiles that are `needed` are computed. `fingerprint` covers that and the channel.
+    """
+    compute = job.compute
+    fingerprint = digest(fingerprint, model.sha256, threshold, compute.exact)
+
+    def settle() -> Outcome:
+        found = settle_detection(job.engine.gather, channel, model, threshold, compute, "cpu")
+        return Outcome(value={"intensity": found.intensity, "shortcuts": found.shortcuts})
+
+    settled = job.run_here("survey", fingerprint, settle)
+    device = job.engine.call(partial(_resolve_device, compute.device))
+    intensity = Intensity(**settled["intensity"])
+    detection = Detection(channel, model, threshold, intensity, device, settled["shortcuts"])
+    fingerprint = digest(fingerprint, settled)
+    # The mask is the same for any block, so one that was begun keeps its own.
+    grid = job.grid_of("predict", fingerprint) or mask_grid(channel.image, model, compute)
+    bits = mask_array(job, grid)
+    task = MaskBlock(detection, bits, needed)
+    records = job.run(Stage("predict", grid, task, fingerprint, setup=bits.metadata_file()))
+    screened = 1 - sum(records.values.values()) / int(np.prod(channel.shape))
+    about = {**settled, "device": device, "screened_share": round(screened, 4)}
+    return PackedMask(bits.stored, channel.shape), fingerprint, about

@@ -1,0 +1,75 @@
+"""Counts axonal swellings: BlebNet, then the rules (Drake et al. 2022)."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated
+
+from msgspec import Meta
+
+from volproc.engine.job import Job
+from volproc.errors import VolprocError
+from volproc.grid import Box, Shape
+from volproc.io.fingerprint import digest
+from volproc.io.image import Channel
+from volproc.ops.bleb_mask import predict_blebs
+from volproc.ops.foreground import Foreground, Opened, Regions
+from volproc.ops.label import label_objects
+from volproc.ops.resample import OnGrid, Resampled, rescaled_box
+from volproc.ops.result import Result
+from volproc.recipes.bleb_rules import RuleParameters, resolve_rules, voxels_per_trained_voxel
+from volproc.recipes.request import Request
+
+RESULT_NAME = "blebs"
+NEEDS_MODEL = True
+_MAX_RESAMPLING = 8
+
+
+@dataclass(frozen=True)
+class Parameters(RuleParameters):
+    threshold: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """The probability above which a pixel is a bleb. By default, the model's own."""
+    resample: bool = True
+    """Match the voxel size that the model was trained at, if the volume's is clearly another."""
+
+
+def run(request: Request) -> Result:
+    given: Parameters = request.order.parameters
+    model, regions, image = request.order.model, request.regions, request.target.image
+    assert model is not None
+    scale: tuple[float, ...] = (1.0, 1.0, 1.0)
+    if given.resample:
+        scale = voxels_per_trained_voxel(image.info.voxel_size_um, model.card.voxel_size_um)
+    if max(*scale[1:], 1 / min(scale[1:])) > _MAX_RESAMPLING:
+        raise VolprocError(
+            f"{image.name} has pixels of {image.info.voxel_size_um[2]:g} µm, and {model.name} was "
+            f"trained at {model.card.voxel_size_um[2]:g} µm: too far apart to resample. Correct "
+            "the size with --voxel-size, or use --set resample=false."
+        )
+    rules = resolve_rules(given, image, scale=scale)
+    threshold = given.threshold or model.card.threshold
+    shape = image.info.shape
+    plane = tuple(max(round(n / s), 1) for n, s in zip(shape[2:], scale[1:], strict=True))
+
+    def work(job: Job, channel: Channel, fingerprint: str) -> None:
+        seen = channel if plane == shape[2:] else Channel(Resampled(channel, plane))
+        needed = regions and partial(_touches, regions, seen.shape, shape)
+        fingerprint = digest(fingerprint, plane, regions and regions.fingerprint())
+        mask: Foreground
+        mask, fingerprint, about = predict_blebs(job, seen, fingerprint, model, threshold, needed)
+        mask = Opened(mask) if given.opening else mask
+        label_objects(
+            job,
+            mask if seen is channel else OnGrid(mask, shape),
+            digest(fingerprint, given.opening),
+            channel,
+            rules=rules,
+            regions=regions,
+            summary={"starter": model.card.starter, "resampled": seen is not channel, **about},
+        )
+
+    used = {"threshold": threshold, "opening": given.opening, "network_plane_px": plane}
+    return request.make(work, parameters=asdict(rules) | used)
+
+
+def _touches(regions: Regions, seen_shape: Shape, shape: Shape, box: Box) -> bool:
+    return regions.touches(rescaled_box(box, seen_shape, shape))
