@@ -77,6 +77,7 @@ def train(
     import torch
 
     from volproc.training.request import Request
+    from volproc.training.step import cpu_threads
 
     module = import_module(f"volproc.training.{pipeline.recipe.replace('-', '_')}")
     chosen = build_parameters(module.Settings, pipeline.train, settings)
@@ -90,12 +91,8 @@ def train(
     request = Request(
         paths, Path(output), chosen, budget, torch.device(device), first, channel, seed
     )
-    threads = torch.get_num_threads()
-    torch.set_num_threads(workers or threads)
-    try:
+    with cpu_threads(workers):
         return {"model": str(output), **module.train(request)}
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _check_output(output: Path, overwrite: bool) -> None:

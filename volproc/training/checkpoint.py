@@ -89,7 +89,7 @@ class Checkpoint:
             ) from error
         for weight, state in optimiser.state.items():  # the fused step wants the weight's layout
             for name, value in state.items():
-                if value.ndim:
+                if value.shape == weight.shape:
                     state[name] = torch.empty_like(weight).copy_(value)
         fit.resumed_at_step = fit.steps
         return fit, best

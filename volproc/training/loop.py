@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from tqdm import tqdm
 from volproc.errors import VolprocError
 from volproc.training.budget import Budget
 from volproc.training.checkpoint import Checkpoint, Fit
-from volproc.training.step import Loss, gradient_step
+from volproc.training.optimiser import Soap
+from volproc.training.step import Loss, cpu_threads, gradient_step
 
 Batches = Callable[[np.random.Generator, int], Sequence[np.ndarray]]
 """Gives the arrays of one step, samples first, from that step's own generator and its number."""
@@ -39,6 +41,8 @@ class Schedule:
     learning_rate: float = 3e-3
     constant_rate: bool = False
     """As in the papers. Otherwise the rate warms up, holds, and falls to zero at the end."""
+    preconditioned: bool = False
+    """Use `Soap` in place of Adam. It suits small networks."""
     betas: tuple[float, float] = (0.9, 0.99)
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -85,20 +89,19 @@ def fit(
     if schedule.steps is None and not budget.limited:
         raise ValueError("Training needs a number of steps or a budget.")
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(
-        [weight for weight in network.parameters() if weight.requires_grad],
-        betas=schedule.betas,
-        eps=schedule.eps,
-        weight_decay=schedule.weight_decay,
-        fused=True,
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    kind = Soap if schedule.preconditioned else partial(torch.optim.AdamW, fused=True)
+    optimiser = kind(
+        weights, betas=schedule.betas, eps=schedule.eps, weight_decay=schedule.weight_decay
     )
     state, best = checkpoint.restore(network, optimiser) if checkpoint else (Fit(), {})
     clock = _Clock(schedule, budget, state)
+    threads = torch.get_num_threads()
     losses: list[Tensor] = []
 
     def take_stock() -> None:
         began_s = time.monotonic()
-        with torch.no_grad():
+        with torch.no_grad(), cpu_threads(threads):
             scores = {name: float(value) for name, value in validate(network.eval()).items()}
         row = {"step": state.steps, "training_loss": float(torch.stack(losses).mean()), **scores}
         if not all(map(math.isfinite, row.values())):
@@ -129,9 +132,7 @@ def fit(
                 rng = np.random.default_rng([schedule.seed, state.steps])
                 losses.append(step(batches(rng, state.steps)))
                 if schedule.max_gradient_norm:
-                    nn.utils.clip_grad_norm_(
-                        network.parameters(), schedule.max_gradient_norm, foreach=True
-                    )
+                    nn.utils.clip_grad_norm_(weights, schedule.max_gradient_norm, foreach=True)
                 optimiser.step()
                 clock.stepped()
                 display.advance()
