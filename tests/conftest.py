@@ -14,6 +14,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
 )
+# Tests write thousands of tiny files, and none has to outlive a power cut.
+os.environ.setdefault("VOLPROC_FSYNC", "0")
 
 
 @pytest.fixture(scope="session")

@@ -17,11 +17,11 @@ from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine
 from volproc.engine.lease import Fence, Lease
 from volproc.engine.progress import Progress
-from volproc.engine.records import BlockRecord, StageHeader, StageRecords, write_files
+from volproc.engine.records import BlockRecord, FileRecord, StageHeader, StageRecords, write_files
 from volproc.engine.stage import Outcome, Stage
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid
-from volproc.io.fingerprint import to_json
+from volproc.io.fingerprint import checksum, to_json
 from volproc.io.location import Location
 from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, REJECTED_SUFFIX, Store
 
@@ -56,7 +56,10 @@ def stage_records(store: Store, name: str) -> dict[str, StageRecords]:
 def is_intact(store: Store, name: str) -> bool:
     """Whether a result is finished, and its files still look as they were written."""
     return bool((store.record(name) or {}).get("finished")) and all(
-        records.complete and not records.suspect_blocks()
+        records.header
+        and records.complete
+        and not records.suspect_blocks()
+        and not any(file.damage(store.location) for file in records.header.setup)
         for records in stage_records(store, name).values()
     )
 
@@ -122,7 +125,7 @@ class Job:
             if name not in self._seconds:  # left by a run with other parameters
                 records.erase()
         self._record |= {"tables": list(tables), "stages": list(self._seconds)}
-        self._save()
+        self._save(durable=False)
         if tables:
             self.store.set_listed("tables", list(tables), True)
         if labels:
@@ -135,8 +138,8 @@ class Job:
         }
         self._save()
 
-    def _save(self) -> None:
-        (self.store.work(self.name) / "result.json").write_json(self._record)
+    def _save(self, *, durable: bool = True) -> None:
+        (self.store.work(self.name) / "result.json").write_json(self._record, durable=durable)
 
     def _begin(self, stage: Stage) -> StageRecords:
         if len(stage.grid) > MAX_BLOCKS:
@@ -148,20 +151,24 @@ class Job:
         root, folder = self.store.location, self.store.work(self.name) / stage.name
         if stage.name not in self._record["stages"]:
             self._record["stages"].append(stage.name)
-            self._save()
+            self._save(durable=False)
         header = StageHeader(
             stage.fingerprint,
             stage.grid.shape,
             stage.grid.block,
             len(stage.grid if stage.only is None else stage.only),
             [output.relative_to(root) for output in stage.outputs],
+            [
+                FileRecord(Location(url).relative_to(root), len(data), checksum(data))
+                for url, data in stage.setup.items()
+            ],
         )
         records = StageRecords(root, folder)
         if records.header != header:
             records.erase()
             for output in stage.outputs:  # an empty block writes nothing over an old file
                 output.delete_folder()
-            (folder / "stage.json").write_json(header)
+            (folder / "stage.json").write_json(header, durable=False)
             records = StageRecords(root, folder)
         records.forget(records.suspect_blocks())
         write_files(root, stage.setup)

@@ -89,6 +89,8 @@ class StageHeader:
     """How many of the blocks the stage computes."""
     outputs: list[str]
     """The folders, within the store, that hold this stage's files and no other's."""
+    setup: list[FileRecord]
+    """The files that were written before the first block."""
 
     @property
     def grid(self) -> BlockGrid:
@@ -126,6 +128,7 @@ class StageRecords:
         return self.header is not None and int(self.done.sum()) >= self.header.needed
 
     def files(self) -> Iterator[tuple[int, FileRecord]]:
+        """Each file, with the block that wrote it."""
         return ((index, file) for index, block in self.blocks.items() for file in block.files)
 
     def suspect_blocks(self) -> list[int]:
@@ -163,7 +166,7 @@ class StageRecords:
         if batch.done or batch.undone:
             batch.seconds = self.since_flush_s()
             data = to_json(batch)
-            self._batch_file().write(data)
+            self._batch_file().write(data, durable=False)  # losing it only repeats its blocks
             self._batches += 1
             # Decoded, so that a value is the same whether it is fresh or resumed.
             self._apply(msgspec.json.decode(data, type=Batch))

@@ -22,13 +22,14 @@ _SCHEMES = ("s3", "http", "https")
 
 
 @cache
-def storage_context(threads: int | None = None) -> ts.Context:
+def storage_context(durable: bool = True) -> ts.Context:
     """tensorstore would otherwise start a thread for every core of a shared node."""
-    threads = threads or int(os.environ.get("VOLPROC_IO_THREADS", 0)) or usable_cores()
+    threads = int(os.environ.get("VOLPROC_IO_THREADS", 0)) or usable_cores()
     return ts.Context(
         {
             "data_copy_concurrency": {"limit": threads},
             "file_io_concurrency": {"limit": max(4, threads)},
+            "file_io_sync": durable and os.environ.get("VOLPROC_FSYNC") != "0",
             "file_io_locking": {"mode": os.environ.get("VOLPROC_FILE_LOCKING", "os")},
             "s3_request_retries": {"max_retries": 5, "max_delay": "8s"},
             "http_request_retries": {"max_retries": 3, "max_delay": "4s"},
@@ -59,7 +60,7 @@ class StorageError(VolprocError):
 
 @dataclass(frozen=True)
 class Location:
-    """A file or a folder. Writes are atomic, and durable when they return."""
+    """A file or a folder. Writes are atomic and, unless told otherwise, durable when they return."""
 
     url: str
     """An absolute path or a URL, with no slash at the end."""
@@ -117,8 +118,8 @@ class Location:
             spec["aws_credentials"] = {"type": "environment"}
         return spec
 
-    def folder(self) -> ts.KvStore:
-        return ts.KvStore.open(self.spec(), context=storage_context()).result()
+    def folder(self, durable: bool = True) -> ts.KvStore:
+        return ts.KvStore.open(self.spec(), context=storage_context(durable)).result()
 
     def read(self) -> bytes | None:
         """The file's bytes, or None if there is no such file."""
@@ -138,16 +139,16 @@ class Location:
         except msgspec.DecodeError as error:
             raise VolprocError(f"Cannot read {self}: it is damaged ({error}).") from error
 
-    def write(self, data: bytes) -> None:
-        self.parent.write_files({self.name: data})
+    def write(self, data: bytes, *, durable: bool = True) -> None:
+        self.parent.write_files({self.name: data}, durable=durable)
 
-    def write_json(self, value: object) -> None:
-        self.write(msgspec.json.format(to_json(value)))
+    def write_json(self, value: object, *, durable: bool = True) -> None:
+        self.write(msgspec.json.format(to_json(value)), durable=durable)
 
-    def write_files(self, files: Mapping[str, bytes]) -> None:
+    def write_files(self, files: Mapping[str, bytes], *, durable: bool = True) -> None:
         """Write several files under this folder at once."""
         with storage_errors("write to", self):
-            folder = self.folder()
+            folder = self.folder(durable)
             for write in [folder.write(key, data) for key, data in files.items()]:
                 write.result()
 

@@ -108,7 +108,7 @@ class Store:
         if not names or name in self.begun():
             raise VolprocError(
                 f"{self.location} has no finished result{f' {name!r}' if name else ''}. "
-                "Make one with `volproc run` or `volproc label`, or repeat the command that stopped."
+                "Make one with `volproc run` or `volproc label`, or repeat a command that stopped."
             )
         if name is None:
             raise VolprocError(f"{self.location} holds {', '.join(names)}. Choose one with --name.")
