@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from volproc.engine.compute import Compute
 from volproc.errors import VolprocError
 from volproc.io.settings import build_parameters
 from volproc.models.file import Model, load_model
@@ -60,8 +61,6 @@ def train(
         raise VolprocError(f"--minutes {minutes:g} must be above 0, and at most {MAX_MINUTES}.")
     if seed < 0 or seed >= 2**63:
         raise VolprocError(f"--seed {seed} must be a whole number from 0, below 2^63.")
-    if workers is not None and workers < 1:
-        raise VolprocError(f"--workers {workers} must be 1 or more.")
     began = Budget.of(0)
     pipeline = read_recipe(recipe)
     if pipeline.recipe not in TRAINABLE:
@@ -76,6 +75,7 @@ def train(
 
     import torch
 
+    from volproc.models.device import resolve_device
     from volproc.training.request import Request
     from volproc.training.step import cpu_threads
 
@@ -84,8 +84,7 @@ def train(
     if minutes is None and not (getattr(chosen, "steps", None) or getattr(chosen, "epochs", None)):
         minutes = module.DEFAULT_MINUTES
     budget = Budget() if minutes is None else Budget(began.deadline_s + 60 * minutes)
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = resolve_device(Compute(workers=workers, device=device).device)
     _check_output(Path(output), overwrite)
     channel = pipeline.channel if channel is None else channel
     request = Request(

@@ -9,14 +9,16 @@ import math
 import cv2
 import numpy as np
 
-from volproc.kernels.intensity import intensity_of
+from volproc.kernels.intensity import Intensity, intensity_of
 from volproc.simulate import nerve_marks as marks
 
 SIZE_PX = 192
 _SHAPE = (SIZE_PX, SIZE_PX)
 _Y, _X = np.indices(_SHAPE, np.float32) - SIZE_PX / 2
 _KINDS = {"nerve": 0.52, "axons": 0.34, "plain": 0.14}
-_MIN_PEAK_TO_CLUTTER = 13.5
+_MIN_PEAK_TO_CLUTTER = 12.0
+_FAINTEST = {"nerve": (0.55, 0.8), "axons": (0.3, 3.2), "plain": (0.15, 0.8)}
+"""A bleb's least peak: over the tissue's brightness there, and over the spread of intensities."""
 
 
 def random_plane(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -31,12 +33,14 @@ def random_plane(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     {"nerve": plane.nerve, "axons": plane.axons, "plain": plane.plain}[kind]()
     plane.add_lumps()
     plane.add_stripes()
-    healthy = plane.noisy(plane.image * plane.light)
-    if rng.random() < 0.93:
-        plane.add_blebs(healthy)
-    image = plane.photograph()
     # These planes are crowded. In most volumes, blebs are too rare to move the statistics.
-    intensity = intensity_of(healthy if plane.noise and rng.random() < 0.8 else image)
+    intensity = plane.intensity or intensity_of(plane.noisy(plane.image * plane.light))
+    plane.add_glows(intensity.spread)
+    if rng.random() < 0.93:
+        plane.add_blebs(intensity.spread if plane.noise else 0)
+    image = plane.photograph()
+    if not plane.noise or rng.random() < 0.1:
+        intensity = intensity_of(image)
     return intensity.standardise(image), plane.blebs
 
 
@@ -51,6 +55,8 @@ class _Plane:
         self.free = np.ones(_SHAPE, bool)
         """Where a bleb may lie."""
         self.blebs = np.zeros(_SHAPE, bool)
+        self.intensity: Intensity | None = None
+        """Of the whole nerve, where the plane shows only a part of it."""
         self.noise = 0.0
         """At a brightness of 1."""
         self.grain = rng.standard_normal(_SHAPE, np.float32)
@@ -80,7 +86,7 @@ class _Plane:
         tissue = np.ones(_SHAPE, np.float32)
         if rng.random() < 0.75:
             radius, core = self.between(25, 300), rng.uniform(0.12, 0.9)
-            surface = across - rng.uniform(-radius, 90) + rng.uniform(0, 3) * self.field(7)
+            surface = across - rng.uniform(-30, radius) + rng.uniform(0, 3) * self.field(7)
             if radius < 90:
                 surface = across - radius + rng.uniform(0, 2) * self.field(7)
             depth = radius - np.abs(surface + radius)
@@ -89,9 +95,12 @@ class _Plane:
             outside = rng.uniform(0.01, 0.1)
             self.level = outside + tissue * (core + (1 - core) * rim - outside)
             self.free = tissue > 0.5
+            self.intensity = Intensity(0.33 + 0.67 * core, math.hypot(0.26 * (1 - core), 0.17))
         width = self.between(1.5, 4.5)
         texture = marks.fibre_texture(rng, SIZE_PX, width, self.between(12, 90), rng.uniform(0, 3))
         texture = self.between(0.07, 0.42, 0.7) * marks.look_up(texture, across, along)
+        if rng.random() < 0.12:  # fibres seen end on, or too fine to see
+            texture = rng.uniform(0, 0.15) * self.field(self.between(1, 2.5))
         texture += rng.uniform(0, 0.07) * self.field(self.between(2, 6))
         texture += rng.uniform(0, 0.15) * self.field(self.between(10, 25))
         self.image = self.level * np.exp(texture * tissue)
@@ -102,9 +111,6 @@ class _Plane:
             self.add_decoy((long, short), self.between(0.3, 5), aligned=rng.random() < 0.8)
         if rng.random() < 0.5:
             self.add_axons(rng.poisson(5), self.between(0.4, 4), aligned=rng.random() < 0.7)
-        for _ in range(rng.poisson(5)):
-            short = self.between(2.5, 7)
-            self.add_decoy((short * rng.uniform(1, 2.5), short), rng.uniform(0.1, 0.3))
         self.add_speckles()
         self.image = _blur(self.image, rng.uniform(0.3, 1.1))
 
@@ -118,11 +124,9 @@ class _Plane:
         texture = mottle * (self.field(self.between(0.9, 2)) + 0.6 * self.field(self.between(3, 7)))
         self.image = self.level * np.exp(texture)
         self.noise = self.between(0.008, 0.08)
-        for _ in range(rng.poisson(8)):  # dark holes, and cell bodies that glow a little
+        for _ in range(rng.poisson(8)):  # dark holes
             short = self.between(1.5, 8)
             self.add_decoy((short * self.between(1, 3), short), -rng.uniform(0.05, 0.5), False)
-            short = self.between(2, 12)
-            self.add_decoy((short * self.between(1, 1.6), short), self.between(0.03, 0.2), False)
         self.add_axons(rng.poisson(self.between(15, 70)), self.between(0.4, 5), aligned=False)
         self.add_speckles()
 
@@ -202,20 +206,38 @@ class _Plane:
                 self.image[window] += peak * marks.spot_profile(distances, sharpness)
                 self.free[window] &= distances > 1.3
 
+    def faintest(self, at: tuple[int, int], spread: float) -> float:
+        contrast, spreads = _FAINTEST[self.kind]
+        return max(contrast * self.level[at], spreads * spread / self.light[at])
+
+    def add_glows(self, spread: float) -> None:
+        """Soft patches too faint to be blebs: cell bodies, and whatever lies out of focus."""
+        rng, fibrous = self.rng, self.kind == "nerve"
+        for _ in range(0 if self.kind == "plain" else rng.poisson(self.between(2, 24, 0.6))):
+            y, x = rng.uniform(0, SIZE_PX - 1, 2)
+            short = self.between(2, 7 if fibrous else 14, 1.3)
+            radii = short * self.between(1, 2.5 if fibrous else 2), short
+            angle, at = self.direction(y, x, aligned=True), (int(y), int(x))
+            window, distances = marks.spot_distances(_SHAPE, (y, x), radii, angle, 3)
+            peak = rng.uniform(0.2, 0.8) * self.faintest(at, spread) * self.free[at]
+            self.image[window] += peak * marks.spot_profile(distances, 1)
+
     def add_stripes(self) -> None:
         rng = self.rng
         if rng.random() < (0.1 if self.kind == "plain" else 0.45):
             shadows = marks.stripe_shadows(rng, SIZE_PX, self.between(2, 20))
-            light = 1 - rng.uniform(0.05, 0.75) * shadows
+            light = 1 - rng.uniform(0.05, 0.8) * shadows
+            light /= light.mean()
             self.light = self.light * (light[:, None] if rng.random() < 0.6 else light)
 
-    def add_blebs(self, lit: np.ndarray) -> None:
+    def add_blebs(self, spread: float) -> None:
         rng = self.rng
+        lit = self.noisy(self.image * self.light)
         bands = {sigma: _blur(lit, sigma) - _blur(lit, 2 * sigma) for sigma in (1.8, 3.5)}
         brightest = self.between(4, 300 if self.kind == "plain" else 30, 1.5)
         for _ in range(rng.poisson(self.between(5, 30))):
             fibrous = self.kind == "nerve"
-            short = self.between(2.3 if fibrous else 2.9, 16, 1.7)
+            short = self.between(2.1 if fibrous else 2.9, 16, 1.7)
             long = short * self.between(1, 2.6 if fibrous else 1.8, 1.0 if fibrous else 1.8)
             long = min(max(long, 8.4 / short), max(short, 21))
             y, x = rng.uniform(0, SIZE_PX - 1, 2)
@@ -230,7 +252,7 @@ class _Plane:
             clutter = 1.5 * np.median(np.abs(bands[1.8 if short < 4 else 3.5][near]))
             faintest = max(
                 _MIN_PEAK_TO_CLUTTER * clutter / self.light[at],
-                (0.15 if self.kind == "plain" else 0.42) * max(self.level[at], 0.2),
+                self.faintest(at, spread) * (0.5 if sharpness > 2 and self.kind == "axons" else 1),
                 0.7 * (self.image[window][distances <= 1].max() - self.level[at]),
             )
             if rng.random() < 0.4:  # few real blebs are true ellipses
