@@ -12,10 +12,12 @@ from volproc.io.annotations import check_same_size, imagej_channels
 from volproc.io.image import Channel, Image
 from volproc.io.masks import MAX_SPECK_PX, Marks
 from volproc.io.object_sources import Drawn, ObjectSource, draw_alone, draw_on, open_objects
+from volproc.io.omezarr import ZarrImage
 from volproc.io.planes import count_planes, read_planes, signal_channel, spread_planes
 from volproc.io.sources import open_image
 from volproc.kernels.matching import ObjectScore
 from volproc.ops.compare import Comparison, compare_objects
+from volproc.ops.result import Result, Volume
 
 OVERLAY_PLANES = 4
 
@@ -28,8 +30,8 @@ class Settings:
 
 
 def evaluate(request: Request[Settings]) -> dict[str, Any]:
-    result = open_objects(request.result, request.name)
-    truth = open_objects(request.truth, request.name, strict=False)
+    result = _open(request.result, request.name, strict=True)
+    truth = _open(request.truth, request.name, strict=False)
     backdrop = _find_backdrop(request, result, truth)
     images = [image for image in (result.image, truth.image, backdrop) if image]
     for other in images[1:]:
@@ -77,6 +79,14 @@ def evaluate(request: Request[Settings]) -> dict[str, Any]:
         "overlay": request.overlay and str(request.overlay),
         "text": "\n".join(lines),
     }
+
+
+def _open(source: Any, name: str | None, *, strict: bool) -> ObjectSource:
+    if isinstance(source, Result):
+        return open_objects(source, source.name)
+    if isinstance(source, Volume) and not isinstance(source.image, ZarrImage):
+        source = source.image
+    return open_objects(source, name, strict=strict)
 
 
 def _choose_scope(true: Marks | Drawn, total: int, notes: list[str]) -> Literal["annotated", "all"]:
