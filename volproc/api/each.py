@@ -49,10 +49,14 @@ class Collection(Generic[Made]):
         return pd.concat(tables, names=["source", None]).reset_index(0).reset_index(drop=True)
 
 
-def members_of(source: Any, output: Place | None, reading: Reading) -> list[Member] | None:
-    """None if `source` is one image."""
+def members_of(
+    source: Any, output: Place | None, reading: Reading, *, split_series: bool = True
+) -> list[Member] | None:
+    """None if `source` is one image. Splitting files into their series opens each of them."""
     outputs = [] if output is None else [output]
-    return find_members(source, exclude=outputs, split_series=reading.series is None)
+    return find_members(
+        source, exclude=outputs, split_series=split_series and reading.series is None
+    )
 
 
 def for_each(

@@ -63,7 +63,7 @@ def find_members(
         return None
     members = [replace(member, name=member.name or root.name) for member in members]
     if split_series:
-        members = [part for member in members for part in _series_of(member)]
+        members = [part for member in members for part in series_of(member)]
     return sorted(_distinct(members), key=lambda member: _tree_key(member.name))
 
 
@@ -74,7 +74,7 @@ def find_stores(place: Place) -> dict[str, Location]:
     stores: dict[str, Location] = {}
     for node in nodes:
         name = _store_name(node.relative_to(root))
-        series = _series_of(Member(name, node))
+        series = series_of(Member(name, node))
         stores |= {part.name: Location.of(str(part.source)) for part in series}
     if not stores:
         raise VolprocError(f"There is no store at {place}, or in it. Check the path.")
@@ -178,7 +178,8 @@ def _join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def _series_of(member: Member) -> list[Member]:
+def series_of(member: Member) -> list[Member]:
+    """A member for each of a file's or a store's series, if it has several."""
     source = member.source
     try:
         if isinstance(source, Location):

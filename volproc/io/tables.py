@@ -28,6 +28,9 @@ def _arrow(values: Any) -> pa.Array:
         # pa.array would import pandas, which takes longer than writing most tables.
         buffer = pa.py_buffer(np.ascontiguousarray(values))
         return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+    if isinstance(values, np.ndarray) and values.dtype.kind == "b":
+        bits = pa.py_buffer(np.packbits(values, bitorder="little"))
+        return pa.Array.from_buffers(pa.bool_(), len(values), [None, bits])
     return values if isinstance(values, pa.Array) else pa.array(values)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorstore as ts
@@ -18,6 +18,17 @@ Files = dict[str, bytes]
 
 _DRIVERS = {2: "zarr", 3: "zarr3"}
 METADATA_NAMES = {2: ".zarray", 3: "zarr.json"}
+
+
+class Blosc(NamedTuple):
+    cname: str
+    clevel: int
+    shuffle: str
+
+
+SMALL_BLOSC = Blosc("zstd", 1, "shuffle")
+FAST_BLOSC = Blosc("lz4", 9, "bitshuffle")
+"""Four times as fast, and as small on camera noise, but not on flat or 8-bit images."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,14 @@ class ZarrArray:
     def _array(self) -> ts.TensorStore:
         spec = {"driver": _DRIVERS[self.zarr_format], "kvstore": self.location.spec()}
         with storage_errors("open", self.location):
-            return ts.open(spec, read=True, context=storage_context()).result()
+            try:
+                return ts.open(spec, read=True, context=storage_context()).result()
+            except ValueError as error:
+                if "Error parsing object member" not in str(error):
+                    raise
+            from volproc.io.zarr_codecs import open_with_zarr_python
+
+            return open_with_zarr_python(self.location, self.zarr_format)
 
     @property
     def dtype(self) -> np.dtype:
@@ -92,6 +110,7 @@ class NewArray:
     channels: int = 1
     sparse: bool = False
     """Mostly zeros, as masks and labels are."""
+    blosc: Blosc = SMALL_BLOSC
 
     @property
     def stored(self) -> ZarrArray:
@@ -132,7 +151,7 @@ class NewArray:
 
     def _zarr3_metadata(self) -> dict[str, Any]:
         little_endian = {"name": "bytes", "configuration": {"endian": "little"}}
-        blosc = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle"}
+        blosc = self.blosc._asdict()
         compressor = (
             {"name": "zstd", "configuration": {"level": 1}}
             if self.sparse
@@ -154,10 +173,11 @@ class NewArray:
         }
 
     def _zarr2_metadata(self) -> dict[str, Any]:
+        shuffle = {"shuffle": 1, "bitshuffle": 2}[self.blosc.shuffle]
         return {
             "shape": self._on_axes(self.shape, self.channels),
             "chunks": self._on_axes(self.chunk),
-            "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1},
+            "compressor": {"id": "blosc", **self.blosc._asdict(), "shuffle": shuffle},
             "dimension_separator": "/",
             "fill_value": False if self.dtype == bool else 0,
         }

@@ -15,12 +15,13 @@ from volproc.io.fingerprint import digest
 from volproc.io.zarr_array import NewArray, ZarrArray
 from volproc.kernels.downsample import halve
 
-_LEVEL_BLOCK_VOXELS = 2**23
+_LEVEL_BLOCK_VOXELS = 2**22
 
 
-def default_chunk(shape: Shape) -> Shape:
+def default_chunk(shape: Shape, *, sharded: bool = True) -> Shape:
     """Small enough to read one object cheaply, and large enough to compress well."""
-    wanted = (1, 16, 128, 128) if shape[1] > 1 else (1, 1, 512, 512)
+    side = 128 if sharded else 256
+    wanted = (1, 16, side, side) if shape[1] > 1 else (1, 1, 4 * side, 4 * side)
     return tuple(map(min, wanted, shape))
 
 
@@ -45,6 +46,10 @@ def array_stage(
     )
 
 
+def halving_factors(fine: Shape, coarse: Shape) -> Shape:
+    return tuple(1 if a == b else 2 for a, b in zip(fine, coarse, strict=True))
+
+
 @dataclass(frozen=True)
 class _Average:
     finer: ZarrArray
@@ -52,7 +57,7 @@ class _Average:
 
     def __call__(self, box: Box) -> Outcome:
         shape = self.finer.shape
-        factors = [1 if a == b else 2 for a, b in zip(shape, self.level.shape, strict=True)]
+        factors = halving_factors(shape, self.level.shape)
         files = {}
         for channel in range(self.level.channels):
             values = halve(self.finer.read(box.scale(factors).clip(shape), channel), factors)
@@ -100,8 +105,8 @@ def write_levels(
 ) -> None:
     """Write the levels below `array`, which `stage` wrote. Sparse arrays are subsampled."""
     name = stage.name
-    for number, shape in enumerate(shapes, start=1):
-        chunk = default_chunk(shape)
+    for number, shape in enumerate(shapes, start=int(array.location.name) + 1):
+        chunk = default_chunk(shape, sharded=array.zarr_format == 3)
         block = default_block(shape, chunk, _LEVEL_BLOCK_VOXELS)
         location = array.location.parent / number
         level = replace(array, location=location, shape=shape, shard=block, chunk=chunk)
