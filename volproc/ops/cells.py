@@ -18,7 +18,7 @@ from volproc.io.zarr_array import ZarrArray
 from volproc.kernels.cells import CellLimits, split_blobs
 from volproc.kernels.objects import Rules
 from volproc.kernels.runs import Raster, Runs
-from volproc.ops.foreground import Found
+from volproc.ops.foreground import Found, Regions
 from volproc.ops.fragments import ByBlock, FragmentFiles, Renaming, find_fragments
 from volproc.ops.label import label_grid, label_objects
 
@@ -107,7 +107,12 @@ class _SplitBlock:
 
 
 def label_cells(
-    job: Job, mask: ZarrArray, fingerprint: str, channel: Channel, limits: CellLimits
+    job: Job,
+    mask: ZarrArray,
+    fingerprint: str,
+    channel: Channel,
+    limits: CellLimits,
+    regions: Regions | None,
 ) -> None:
     """Store a row and an id for each cell in each frame, and finish the job."""
     grid = label_grid(channel.image, job.compute)
@@ -119,4 +124,6 @@ def label_cells(
     task = _SplitBlock(blobs.files, mask, limits, cells)
     job.run(Stage("split", grid, task, fingerprint, only=blobs.occupied, payload=blobs.joins_for))
     rules = Rules(min_voxels=limits.min_area_px)
-    label_objects(job, cells, fingerprint, channel, connectivity=_CONNECTIVITY, rules=rules)
+    label_objects(
+        job, cells, fingerprint, channel, connectivity=_CONNECTIVITY, rules=rules, regions=regions
+    )

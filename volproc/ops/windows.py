@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 
 from volproc.engine.compute import Compute
 from volproc.engine.engine import stop_if_cancelled
@@ -17,12 +16,12 @@ from volproc.io.fingerprint import digest
 from volproc.io.image import Channel
 from volproc.io.location import Location
 from volproc.io.named_arrays import encode_arrays, read_arrays
-from volproc.io.zarr_array import NewArray, ZarrArray
+from volproc.io.zarr_array import NewArray, ZarrArray, dividing_chunk
 from volproc.kernels.frames import quantiles_of, sample_step
 from volproc.models.cell_finder import CellFinder
+from volproc.models.device import resolve_device, use_one_thread
 from volproc.models.file import Model
 from volproc.models.mimo_inference import TILE_PX
-from volproc.ops.pyramid import array_stage
 
 _BLOCK_VOXELS = 2**23
 _MAX_BLOCK_FRAMES = 32
@@ -118,7 +117,7 @@ class _PredictBlock:
     device: str
 
     def __call__(self, box: Box) -> Outcome:
-        torch.set_num_threads(1)
+        use_one_thread()
         windows, finder = self.windows, self.windows.finder(self.device)
         sequence, shape = box.start[1 - windows.axis], windows.in_sequence(self.array.shape)
         reach = box.grow(windows.along(finder.network.window - 1, 0, 0, 0))
@@ -141,12 +140,14 @@ def predict_cells(
     job: Job, channel: Channel, fingerprint: str, windows: Windows
 ) -> tuple[ZarrArray, str]:
     """Store the mask that `kernels.cells` describes, and give it with its fingerprint."""
-    grid = windows.grid(channel.shape, job.compute)
+    predicted = digest(fingerprint, windows.fingerprint())
+    # The mask is the same for any block, so one that was begun keeps its own.
+    grid = job.grid_of("predict", predicted) or windows.grid(channel.shape, job.compute)
     histograms = _Histograms(channel, grid, job.folder("histograms"))
     job.run(Stage("histograms", histograms.grid, histograms, fingerprint))
-    chunk = (1, 1, TILE_PX, TILE_PX)
+    chunk = dividing_chunk(grid.block, (1, 1, 512, 512))
     array = NewArray(
-        job.folder("predict") / "mask",
+        job.folder("predict"),
         "TZYX",
         3,
         grid.shape,
@@ -155,7 +156,9 @@ def predict_cells(
         chunk,
         sparse=True,
     )
-    fingerprint = digest(fingerprint, windows.fingerprint())
-    task = _PredictBlock(histograms, windows, array, "cpu")
-    job.run(array_stage("predict", array, grid.block, task, fingerprint))
-    return array.stored, fingerprint
+    device = job.engine.call(partial(resolve_device, job.compute.device))
+    task = _PredictBlock(histograms, windows, array, device)
+    job.run(
+        Stage("predict", grid, task, predicted, setup=array.metadata_file(), gpu=device != "cpu")
+    )
+    return array.stored, predicted
