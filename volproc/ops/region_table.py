@@ -1,0 +1,100 @@
+"""Counts, volumes and densities for each label of a mask."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from volproc.engine.job import Job
+from volproc.engine.stage import Outcome, Stage
+from volproc.grid import BlockGrid, Box
+from volproc.io.fingerprint import digest
+from volproc.io.image import ImageInfo
+from volproc.io.named_arrays import encode_arrays, read_arrays
+from volproc.io.store import Store
+from volproc.io.tables import TABLE_FILE, encode_table, open_parquet, table_files, text_column
+from volproc.ops.pyramid import default_block, default_chunk
+
+if TYPE_CHECKING:
+    from volproc.io.regions import Regions
+
+REGIONS_SUFFIX = "_regions"
+UM3_PER_MM3 = 1e9
+_STAGE = "region-table"
+_BLOCK_VOXELS = 2**23
+_FOOTPRINT_SHAPE = (128, 512, 512)
+
+
+@dataclass(frozen=True)
+class _CountVoxels:
+    regions: Regions
+
+    def __call__(self, box: Box) -> Outcome:
+        found = self.regions.voxels_by_label(box) if self.regions.touches(box) else {}
+        return Outcome(value=list(found.items()) or None)
+
+
+def tabulate_regions(
+    job: Job, regions: Regions, info: ImageInfo, fingerprint: str
+) -> list[dict[str, Any]]:
+    """Write a row for each region, and give the rows. `fingerprint` covers the result's table."""
+    grid = BlockGrid(
+        info.shape, default_block(info.shape, default_chunk(info.shape), _BLOCK_VOXELS)
+    )
+    blocks = job.run(Stage("regions", grid, _CountVoxels(regions), regions.fingerprint())).values
+    group = job.store.table(job.name + REGIONS_SUFFIX)
+
+    def write() -> Outcome:
+        voxels: Counter[int] = Counter()
+        for found in blocks.values():
+            voxels.update(dict(found))
+        columns = _columns(job, voxels, info)
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        names = [regions.name(label) for label in sorted(voxels)]
+        if any(names):
+            columns["name"] = text_column(np.arange(len(names)), names)
+            rows = [row | {"name": name} for row, name in zip(rows, names, strict=True)]
+        files = table_files(group, encode_table(columns))
+        files[(job.folder(_STAGE) / "footprint").url] = _encode_footprint(regions)
+        return Outcome(files, [{k: np.asarray(v).item() for k, v in row.items()} for row in rows])
+
+    return job.run_here(_STAGE, digest(fingerprint, info.voxel_size_um), write, [group.location])
+
+
+def _columns(job: Job, voxels: Counter[int], info: ImageInfo) -> dict[str, Any]:
+    with open_parquet(job.store.table(job.name).location / TABLE_FILE) as file:
+        objects = file.read(["mask_label", "voxels"])
+    labels = np.array(sorted(voxels), np.int64)
+    which = np.searchsorted(labels, objects["mask_label"].to_numpy())
+    count = np.bincount(which, minlength=len(labels))
+    filled = np.bincount(which, objects["voxels"].to_numpy(), len(labels)).astype(np.int64)
+    size = np.array([voxels[label] for label in labels.tolist()], np.int64)
+    columns = {"mask_label": labels, "count": count, "region_voxels": size, "object_voxels": filled}
+    if all(info.voxel_size_um):
+        voxel_um3 = math.prod(side or 0 for side in info.voxel_size_um)
+        columns["volume_mm3"] = size * voxel_um3 / UM3_PER_MM3
+        columns["object_volume_um3"] = filled * voxel_um3
+        columns["density_per_mm3"] = count / columns["volume_mm3"]
+    return columns
+
+
+def centres(count: int, size: int) -> np.ndarray:
+    """The voxels in the middle of `count` equal parts of an axis."""
+    return (2 * np.arange(count) + 1) * size // (2 * count)
+
+
+def _encode_footprint(regions: Regions) -> bytes:
+    shape = regions.shape[1:]
+    inside = regions.inside(list(map(centres, map(min, _FOOTPRINT_SHAPE, shape), shape)))
+    return encode_arrays(footprint={"inside": inside})
+
+
+def read_footprint(store: Store, name: str) -> np.ndarray | None:
+    """A coarse (z, y, x) mask of where a result was computed. None if that was everywhere."""
+    if _STAGE not in (store.record(name) or {}).get("stages", ()):
+        return None
+    return read_arrays(store.work(name) / _STAGE / "data" / "footprint")["footprint"]["inside"]
