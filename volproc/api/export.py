@@ -63,8 +63,7 @@ def export(
         raise unknown("format", format, FORMATS)
     if (region is not None or with_image) and format != "tiff":
         raise VolprocError("--region and --with-image go with --format tiff alone.")
-    if isinstance(store, Result):
-        store, name = store.store.location, name or store.name
+    name = name or (store.name if isinstance(store, Result) else None)
     stores = find_stores(store)
     failed: dict[str, str] = {}
     with _staged(target, overwrite) as path:

@@ -60,7 +60,7 @@ class StorageError(VolprocError):
 
 @dataclass(frozen=True)
 class Location:
-    """A file or a folder. Writes are atomic and, unless told otherwise, durable when they return."""
+    """A file or a folder. Writes are atomic and, by default, durable when they return."""
 
     url: str
     """An absolute path or a URL, with no slash at the end."""
@@ -131,6 +131,18 @@ class Location:
                     return None
             found = self.parent.folder().read(self.name).result()
             return found.value if found.state == "value" else None
+
+    def serves_ranges(self) -> bool:
+        """Whether parts of files can be read from this Zarr 3 node."""
+        if not self.url.startswith("http"):
+            return True
+        try:
+            self.folder().read("zarr.json", byte_range=slice(1, 2)).result()
+        except ValueError as error:
+            if "ignored by server" not in str(error):
+                raise
+            return False
+        return True
 
     def read_json(self) -> Any:
         data = self.read()

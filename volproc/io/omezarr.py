@@ -12,6 +12,7 @@ from volproc.errors import VolprocError
 from volproc.grid import Box, Shape
 from volproc.io.image import Image, ImageInfo
 from volproc.io.location import Location
+from volproc.io.series import check_claim
 from volproc.io.units import to_s, to_um
 from volproc.io.zarr_array import ZarrArray
 from volproc.io.zarr_group import ZarrGroup, find_node
@@ -159,6 +160,7 @@ def _checked_axes(axes: str, rank: int, location: Location) -> str:
 
 
 def _plain_info(array: ZarrArray) -> ImageInfo:
+    check_claim(array.location, (array.channels, *array.shape), array.chunk, array.dtype)
     axes = "".join(axis for axis in "TCZYX" if axis in array.axes)
     return ImageInfo(array.shape, array.dtype, axes, array.channels)
 

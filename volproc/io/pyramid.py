@@ -69,6 +69,13 @@ def _transforms(info: ImageInfo, base: tuple[float | None, ...], factors: Shape)
     ]
 
 
+def _as_labelled(axis: dict[str, Any], letter: str) -> dict[str, Any]:
+    """Another writer's axis, under the name that our arrays give it."""
+    kind = _AXIS_TYPES.get(letter, "space")
+    kept = axis if axis.get("type", kind) == kind else {}
+    return kept | {"name": letter.lower(), "type": kind}
+
+
 def pyramid_of(image: Image) -> Pyramid:
     """The levels that a result must have to line up with `image`."""
     if not isinstance(image, ZarrImage) or image.multiscale is None:
@@ -77,7 +84,7 @@ def pyramid_of(image: Image) -> Pyramid:
     if any("coordinateTransformations" not in dataset for dataset in source["datasets"]):
         return plan_pyramid(image.info)  # older than 0.4
     multiscale = {
-        "axes": source["axes"],
+        "axes": list(map(_as_labelled, source["axes"], image.array.axes)),
         "datasets": [
             {"path": str(level), "coordinateTransformations": dataset["coordinateTransformations"]}
             for level, dataset in enumerate(source["datasets"])

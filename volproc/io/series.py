@@ -58,19 +58,7 @@ class Series:
     """The file shows 0 as white."""
 
     def __post_init__(self) -> None:
-        item_bytes = self.dtype.itemsize
-        claim = f"{' × '.join(map(str, self.shape))} values of {self.dtype.name}"
-        if self.dtype.kind not in "biuf":
-            raise VolprocError(f"Cannot read {self.name}: it holds {claim}, not intensities.")
-        if min(self.shape, default=0) < 1:
-            raise VolprocError(f"Cannot read {self.name}: it is empty, with shape {self.shape}.")
-        if math.prod(self.shape) * item_bytes > MAX_IMAGE_BYTES:
-            raise damaged(self.name, f"it claims to hold {claim}")
-        if math.prod(self.grain) * item_bytes > MAX_PIECE_BYTES:
-            raise VolprocError(
-                f"Cannot read {self.name}: it claims to hold {claim}, in compressed pieces of over "
-                f"{MAX_PIECE_BYTES >> 30} GiB. If it is not damaged, save it in strips or tiles."
-            )
+        check_claim(self.name, self.shape, self.grain, self.dtype)
 
     def size(self, axes: str) -> int:
         """The product of the lengths of `axes`."""
@@ -122,6 +110,23 @@ class Entry:
 
     def __str__(self) -> str:
         return str(self.path)
+
+
+def check_claim(name: object, shape: Shape, piece: Shape, dtype: np.dtype) -> None:
+    """Refuse a header whose array, or its smallest decodable piece, could not be real."""
+    item_bytes = dtype.itemsize
+    claim = f"{' × '.join(map(str, shape))} values of {dtype.name}"
+    if dtype.kind not in "biuf":
+        raise VolprocError(f"Cannot read {name}: it holds {claim}, not intensities.")
+    if min(shape, default=0) < 1:
+        raise VolprocError(f"Cannot read {name}: it is empty, with shape {shape}.")
+    if math.prod(shape) * item_bytes > MAX_IMAGE_BYTES:
+        raise damaged(name, f"it claims to hold {claim}")
+    if math.prod(piece) * item_bytes > MAX_PIECE_BYTES:
+        raise VolprocError(
+            f"Cannot read {name}: it claims to hold {claim}, in compressed pieces of over "
+            f"{MAX_PIECE_BYTES >> 30} GiB. If it is not damaged, save it in smaller pieces."
+        )
 
 
 def _read_at(read_into: Reader, position: int, index: int, region: Region, out: np.ndarray) -> None:

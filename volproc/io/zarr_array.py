@@ -46,7 +46,10 @@ class ZarrArray:
         spec = {"driver": _DRIVERS[self.zarr_format], "kvstore": self.location.spec()}
         with storage_errors("open", self.location):
             try:
-                return ts.open(spec, read=True, context=storage_context()).result()
+                array = ts.open(spec, read=True, context=storage_context()).result()
+                # Reading part of a shard takes a range request, which simple servers ignore.
+                if self.zarr_format == 2 or self.location.serves_ranges():
+                    return array
             except ValueError as error:
                 if "Error parsing object member" not in str(error):
                     raise
@@ -179,6 +182,7 @@ class NewArray:
             "chunks": self._on_axes(self.chunk),
             "compressor": {"id": "blosc", **self.blosc._asdict(), "shuffle": shuffle},
             "dimension_separator": "/",
+            "dtype": np.dtype(self.dtype).newbyteorder("<").str,
             "fill_value": False if self.dtype == bool else 0,
         }
 

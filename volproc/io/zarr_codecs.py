@@ -1,4 +1,4 @@
-"""Zarr arrays whose codecs or filters tensorstore lacks, decoded by zarr-python instead."""
+"""Reads through zarr-python what tensorstore cannot: other codecs, and shards fetched whole."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class _LocationStore(MemoryStore):
     def __init__(self, location: Location) -> None:
         super().__init__(read_only=True)
         self._folder = location.folder()
+        self._last: tuple[str, bytes | None] = ("", None)
 
     async def get(
         self,
@@ -29,10 +30,13 @@ class _LocationStore(MemoryStore):
         prototype: BufferPrototype | None = None,
         byte_range: ByteRequest | None = None,
     ) -> Buffer | None:
-        found = await self._folder.read(key)
-        if found.state != "value":
+        last_key, data = self._last  # a shard is asked for in several parts
+        if key != last_key:
+            found = await self._folder.read(key)
+            data = found.value if found.state == "value" else None
+            self._last = key, data
+        if data is None:
             return None
-        data = found.value
         if isinstance(byte_range, RangeByteRequest):
             data = data[byte_range.start : byte_range.end]
         elif isinstance(byte_range, OffsetByteRequest):

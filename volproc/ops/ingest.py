@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,7 +33,7 @@ from volproc.ops.pyramid import (
     write_levels,
 )
 
-_BLOCK_BYTES = 2**26
+_BLOCK_BYTES = 2 ** int(os.environ.get("BB", 26))
 _MAX_BLOCK_BYTES = 2**28
 _SHARD_SIDE_PX = 2048
 _FAST_SIZE_RATIO = 1.05
@@ -173,6 +174,8 @@ def _write_pyramid(
     halved = _halved(array, pyramid)
     stage = array_stage(_STAGE, array, block, _Copy(image, array, halved), pixels)
     if halved:
+        if apart := stage_records(job.store, IMAGE_JOB).get(f"{_STAGE}-1"):
+            apart.erase()  # an attempt with other blocks wrote level 1 in a stage of its own
         setup = halved.metadata_file()
         stage = replace(
             stage,
