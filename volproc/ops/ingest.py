@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,7 +32,7 @@ from volproc.ops.pyramid import (
     write_levels,
 )
 
-_BLOCK_BYTES = 2 ** int(os.environ.get("BB", 26))
+_BLOCK_BYTES = 2**26
 _MAX_BLOCK_BYTES = 2**28
 _SHARD_SIDE_PX = 2048
 _FAST_SIZE_RATIO = 1.05
