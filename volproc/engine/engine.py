@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
+import re
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -17,11 +19,14 @@ import dask.threaded
 import numpy as np
 
 from volproc.engine.compute import Compute
-from volproc.io.location import StorageError, usable_cores
+from volproc.engine.machine import default_workers, memory_bytes
+from volproc.io.location import StorageError
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+MAX_THREADS = 4
+"""More threads than this wait for the interpreter's lock, and a long stage moves to processes."""
 _RETRY_PAUSES_S = (0.1, 1.0)
 _WAVE_TASKS = 1024
 _worker = threading.local()
@@ -30,6 +35,8 @@ _worker = threading.local()
 class Engine(ABC):
     workers: int
     """How many tasks may run at once."""
+    kind: str
+    """Where they run, for a result's provenance."""
 
     @abstractmethod
     def map(
@@ -42,7 +49,8 @@ class Engine(ABC):
     ) -> None:
         """Call `function` on each item, and hand the results to `on_result` here, in any order.
 
-        Items are drawn only as they are needed. With `gpu`, tasks go to workers that have one.
+        Items are drawn only as they are needed; a length, if they have one, sizes a cluster.
+        With `gpu`, tasks go to the workers that have a GPU, if any have.
         """
 
     def gather(
@@ -52,7 +60,7 @@ class Engine(ABC):
         results: dict[int, Value] = {}
         self.map(
             partial(_numbered, function),
-            enumerate(items),
+            list(enumerate(items)),
             lambda pair: results.update([pair]),
             gpu=gpu,
         )
@@ -61,6 +69,10 @@ class Engine(ABC):
     def call(self, function: Callable[[], Value], *, gpu: bool = False) -> Value:
         """Run one function on a worker."""
         return self.gather(_call, [function], gpu=gpu)[0]
+
+    @abstractmethod
+    def worker_memory_bytes(self) -> int | None:
+        """The memory that each running task has, if it is known."""
 
     @abstractmethod
     def close(self) -> None:
@@ -75,14 +87,24 @@ def _call(function: Callable[[], Value]) -> Value:
     return function()
 
 
-def attempt(function: Callable[[Item], Value], item: Item) -> Value:
-    """Run one task, again if storage fails: shared file systems and S3 have passing faults."""
-    for pause_s in _RETRY_PAUSES_S:
+def is_out_of_space(error: BaseException) -> bool:
+    """tensorstore gives the system's error only as text."""
+    return bool(re.search(r"No space left|quota exceeded|not enough space", str(error), re.I))
+
+
+def attempt(
+    function: Callable[..., Value], *arguments: Any, pauses_s: Sequence[float] = _RETRY_PAUSES_S
+) -> Value:
+    """Call a function, again if storage fails: shared file systems and S3 have passing faults."""
+    for pause_s in pauses_s:
         try:
-            return function(item)
-        except (StorageError, OSError):
-            time.sleep(pause_s)
-    return function(item)
+            return function(*arguments)
+        except (StorageError, OSError) as error:
+            if is_out_of_space(error):
+                raise
+        time.sleep(pause_s)
+        stop_if_cancelled()
+    return function(*arguments)
 
 
 def stop_if_cancelled() -> None:
@@ -102,15 +124,21 @@ def keep_freed_memory() -> None:
 class EmbeddedEngine(Engine):
     """Dask's threaded scheduler. The heavy libraries release the GIL, and load only once."""
 
+    kind = "threads"
+
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        self._cancelled = threading.Event()
-        self._pool = self._start_pool()
+        self._start_pool()
         keep_freed_memory()
 
-    def _start_pool(self) -> ThreadPoolExecutor:
+    def _start_pool(self) -> None:
+        self._cancelled = threading.Event()
         adopt = partial(setattr, _worker, "cancelled", self._cancelled)
-        return ThreadPoolExecutor(self.workers, "volproc", adopt)
+        self._pool = ThreadPoolExecutor(self.workers, "volproc", adopt)
+
+    def _stop_pool(self) -> None:
+        self._cancelled.set()
+        self._pool.shutdown(cancel_futures=True)
 
     def map(
         self,
@@ -120,38 +148,68 @@ class EmbeddedEngine(Engine):
         *,
         gpu: bool = False,
     ) -> None:
-        def deliver(key: Any, box: list[Value], *state: Any) -> None:
-            on_result(box.pop())  # Dask keeps each task's result until its wave ends
+        self.map_until(function, items, on_result, lambda: False)
+
+    def map_until(
+        self,
+        function: Callable[[Item], Value],
+        items: Iterable[Item],
+        on_result: Callable[[Value], None],
+        should_stop: Callable[[], bool],
+    ) -> Iterator[Item] | None:
+        """As `map`, but start no task once `should_stop`. Give the items that are then left."""
+        left: list[Item] = []
 
         def boxed(item: Item) -> list[Value]:
+            if should_stop():
+                left.append(item)
+                return []
             return [attempt(function, item)]
 
+        def deliver(key: Any, box: list[Value], *state: Any) -> None:
+            if box:
+                on_result(box.pop())  # Dask keeps each task's result until its wave ends
+
         remaining = iter(items)
+        wave_tasks = max(_WAVE_TASKS, 16 * self.workers)
         try:
-            while wave := list(itertools.islice(remaining, _WAVE_TASKS)):
-                graph = {f"task-{i:04}": (partial(boxed, item),) for i, item in enumerate(wave)}
+            while not left and (wave := list(itertools.islice(remaining, wave_tasks))):
+                graph = {f"task-{i:05}": (partial(boxed, item),) for i, item in enumerate(wave)}
                 callbacks = [(None, None, None, deliver, None)]
                 dask.threaded.get(graph, list(graph), pool=self._pool, callbacks=callbacks)
         except BaseException:
-            self.close()  # no task may write after its run has let go of the lease
-            self._cancelled = threading.Event()
-            self._pool = self._start_pool()
+            self._stop_pool()  # no task may write after its run has let go of the lease
+            self._start_pool()
             raise
+        return itertools.chain(left, remaining) if left else None
+
+    def worker_memory_bytes(self) -> int:
+        return memory_bytes() // self.workers
 
     def close(self) -> None:
-        self._cancelled.set()
-        self._pool.shutdown(cancel_futures=True)
+        self._stop_pool()
+
+
+def spans_nodes() -> bool:
+    """Whether this is the script of a Slurm job on several nodes, and not one of its many tasks."""
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 and tasks == 1
 
 
 @contextmanager
 def start_engine(compute: Compute) -> Iterator[Engine]:
-    """Use the cluster that was asked for, else the caller's Dask client, else this machine."""
+    """Use the cluster asked for, else the caller's client, else the allocation or this machine."""
     engine: Engine | None = None
-    if compute.scheduler or compute.cluster or "distributed" in sys.modules:
-        from volproc.engine.cluster import connect
+    if compute.scheduler or compute.cluster or "distributed" in sys.modules or spans_nodes():
+        from volproc.engine.connect import connect
 
         engine = connect(compute)
-    engine = engine or EmbeddedEngine(compute.workers or usable_cores())
+    workers = compute.workers or default_workers()
+    if engine is None and workers > MAX_THREADS:
+        from volproc.engine.growing import GrowingEngine
+
+        engine = GrowingEngine(workers)
+    engine = engine or EmbeddedEngine(workers)
     try:
         yield engine
     finally:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import platform
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +16,7 @@ import msgspec
 import numpy as np
 
 from volproc.engine.compute import Compute
-from volproc.engine.engine import Engine
+from volproc.engine.engine import Engine, attempt, is_out_of_space
 from volproc.engine.lease import Fence, Lease
 from volproc.engine.progress import Progress
 from volproc.engine.records import BlockRecord, FileRecord, StageHeader, StageRecords, write_files
@@ -22,7 +24,7 @@ from volproc.engine.stage import Outcome, Stage
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid
 from volproc.io.fingerprint import checksum, to_json
-from volproc.io.location import Location
+from volproc.io.location import Location, StorageError
 from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, REJECTED_SUFFIX, Store
 
 _RECORD_INTERVAL_S = 1.0
@@ -45,6 +47,20 @@ class _BlockRunner:
         if outcome.files:
             self.fence.check()
         return index, BlockRecord(write_files(self.root, outcome.files), outcome.value)
+
+
+@dataclass(frozen=True)
+class _Items:
+    """The blocks to do, each with its payload, which is made only when it is drawn."""
+
+    indices: np.ndarray
+    payload: Callable[[int], Any] | None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[tuple]:
+        return ((i, self.payload(i)) if self.payload else (i,) for i in map(int, self.indices))
 
 
 def stage_records(store: Store, name: str) -> dict[str, StageRecords]:
@@ -87,7 +103,7 @@ class Job:
 
     def run(self, stage: Stage) -> StageRecords:
         """Compute the blocks that are not yet done."""
-        records = self._begin(stage)
+        records = attempt(self._begin, stage)
         todo = np.arange(len(stage.grid)) if stage.only is None else np.asarray(stage.only, int)
         todo = todo[~records.done[todo]]
         if len(todo):
@@ -104,12 +120,13 @@ class Job:
     ) -> Any:
         """Run a step once, in the coordinator, and keep its files and value as a stage's are."""
         stage = Stage(name, BlockGrid((1,), (1,)), step, fingerprint, outputs)
-        records = self._begin(stage)
+        records = attempt(self._begin, stage)
         if not records.complete:
             outcome = step()
-            self._fence.check()
-            records.add(0, BlockRecord(write_files(records.root, outcome.files), outcome.value))
-            records.flush()
+            attempt(self._fence.check)
+            files = attempt(write_files, records.root, outcome.files)
+            records.add(0, BlockRecord(files, outcome.value))
+            attempt(records.flush)
         self._seconds[name] = round(records.seconds, 3)
         return records.values.get(0)
 
@@ -120,14 +137,17 @@ class Job:
 
         `summary` is what `--json` prints.
         """
+        attempt(self._finish, summary, labels, list(tables))
+
+    def _finish(self, summary: dict[str, Any], labels: bool, tables: list[str]) -> None:
         self._fence.check()
-        for name, records in stage_records(self.store, self.name).items():
+        for name in self._record["stages"]:
             if name not in self._seconds:  # left by a run with other parameters
-                records.erase()
-        self._record |= {"tables": list(tables), "stages": list(self._seconds)}
+                StageRecords(self.store.location, self.folder(name).parent).erase()
+        self._record |= {"tables": tables, "stages": list(self._seconds), "finished": None}
         self._save(durable=False)
         if tables:
-            self.store.set_listed("tables", list(tables), True)
+            self.store.set_listed("tables", tables, True)
         if labels:
             self.store.set_listed("labels", [self.name], True)
         self._record |= {
@@ -135,6 +155,7 @@ class Job:
             "labels": labels,
             "summary": summary,
             "stage_seconds": self._seconds,
+            "engine": {"kind": self.engine.kind, "workers": self.engine.workers},
         }
         self._save()
 
@@ -151,7 +172,11 @@ class Job:
         root, folder = self.store.location, self.store.work(self.name) / stage.name
         if stage.name not in self._record["stages"]:
             self._record["stages"].append(stage.name)
-            self._save(durable=False)
+            try:
+                self._save(durable=False)
+            except StorageError:
+                self._record["stages"].pop()
+                raise
         header = StageHeader(
             stage.fingerprint,
             stage.grid.shape,
@@ -170,7 +195,9 @@ class Job:
                 output.delete_folder()
             (folder / "stage.json").write_json(header, durable=False)
             records = StageRecords(root, folder)
-        records.forget(records.suspect_blocks())
+        if suspects := records.suspect_blocks():
+            records.forget(suspects)
+            records.damage_file.delete()
         write_files(root, stage.setup)
         return records
 
@@ -180,28 +207,46 @@ class Job:
         def note(result: tuple[int, BlockRecord]) -> None:
             records.add(*result)
             progress.advance(stage.grid.box(result[0]).size)
-            if records.since_flush_s() > _RECORD_INTERVAL_S:
+            if failures:
+                raise failures[0]
+
+        def flush() -> None:
+            if records.has_pending:
                 self._fence.check()
                 records.flush()
 
-        payload = stage.payload
-        items = ((i, payload(i)) if payload else (i,) for i in map(int, todo))
+        def keep_flushing() -> None:
+            # By the clock: the next block to finish may be minutes away.
+            try:
+                while not ended.wait(_RECORD_INTERVAL_S):
+                    attempt(flush)
+            except Exception as error:
+                failures.append(error)
+
+        failures: list[Exception] = []
+        ended, recorder = threading.Event(), threading.Thread(target=keep_flushing, daemon=True)
         runner = _BlockRunner(stage.task, stage.grid, self.store.location, self._fence)
+        recorder.start()
         try:
-            self.engine.map(runner, items, note, gpu=stage.gpu)
+            try:
+                self.engine.map(runner, _Items(todo, stage.payload), note, gpu=stage.gpu)
+            finally:
+                ended.set()
+                recorder.join()
+                progress.close()
         except BaseException:
             with suppress(VolprocError):  # the first error is the one to report
-                self._fence.check()
-                records.flush()
+                flush()
             raise
-        finally:
-            progress.close()
-        self._fence.check()
-        records.flush()
+        attempt(flush)
 
 
 def needs_work(store: Store, name: str, identity: dict[str, Any], overwrite: bool) -> bool:
     """False if this very result is there already. Refuses to replace a different one."""
+    return _differs(store, name, identity, overwrite) or overwrite or not is_intact(store, name)
+
+
+def _differs(store: Store, name: str, identity: dict[str, Any], overwrite: bool) -> bool:
     record = store.record(name)
     if record is None:
         if store.holds(name) and not overwrite:
@@ -217,7 +262,7 @@ def needs_work(store: Store, name: str, identity: dict[str, Any], overwrite: boo
             f"{store.location} already holds a different {what} (changed: {', '.join(changes)}). "
             f"Replace it with --overwrite, or choose another {other}."
         )
-    return bool(changes) or overwrite or not is_intact(store, name)
+    return bool(changes)
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -244,9 +289,8 @@ def open_job(
     `identity` holds all that decides the answer, and `provenance` whatever else is worth keeping.
     Ask `needs_work` first.
     """
-    store.create()
-    with Lease(store.work(name) / "lease.json") as fence:
-        needs_work(store, name, identity, compute.overwrite)  # another run may have just finished
+    with _explaining_full_disk(store), _claim(store, name) as fence:
+        _differs(store, name, identity, compute.overwrite)  # another run may have just finished
         before = store.record(name) or {}
         was_finished = bool(before.get("finished") or before.get("repairing"))
         record = {
@@ -256,7 +300,7 @@ def open_job(
             "provenance": provenance,
             "versions": {
                 "python": platform.python_version(),
-                **{p: version(p) for p in _VERSIONED},
+                **_versions(),
             },
             "started": _now(),
             "finished": None,
@@ -271,6 +315,33 @@ def open_job(
             if not before:
                 store.labels(name).location.delete_folder()
         yield job
+
+
+def lease_file(store: Store, name: str) -> Location:
+    return store.work(name) / "lease.json"
+
+
+def _claim(store: Store, name: str) -> Lease:
+    attempt(store.create)
+    return Lease(lease_file(store, name))
+
+
+@contextmanager
+def _explaining_full_disk(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except (StorageError, OSError) as error:
+        if not is_out_of_space(error):
+            raise
+        raise VolprocError(
+            f"There is no space left for {store.location}: its disk or your quota is full. "
+            "Finished work is kept. Free some space, then repeat the command."
+        ) from error
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {package: version(package) for package in _VERSIONED}
 
 
 def _now() -> str:

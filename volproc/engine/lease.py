@@ -20,6 +20,7 @@ from volproc.io.location import Location, StorageError
 HEARTBEAT_S = 4.0
 SILENCE_S = 15.0
 """A claim from another machine that does not change for this long is a dead run's."""
+_held: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ class Claim:
         """None if the claim's process is on another machine."""
         if self.host != socket.gethostname():
             return None
+        if self.pid == os.getpid():  # a notebook outlives a run that could not give up its claim
+            return self.token in _held
         try:
             process = psutil.Process(self.pid)
             same = abs(process.create_time() - self.process_started) < 2
             return same and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
+        except psutil.AccessDenied:
+            return None
 
 
 def decode_claim(data: bytes | None) -> Claim | None:
@@ -57,7 +62,12 @@ class Fence:
 
     def check(self) -> None:
         claim = decode_claim(self.file.read())
-        if claim is None or claim.token != self.token:
+        if claim is None:
+            raise VolprocError(
+                f"The run's claim {self.file} is not there. Either it was deleted, or a worker "
+                "does not see the store: it must be at the same path on every node, or on S3."
+            )
+        if claim.token != self.token:
             raise VolprocError(f"Another run has taken over {self.file.parent}. This one stops.")
 
 
@@ -73,9 +83,9 @@ class Lease:
     def __enter__(self) -> Fence:
         found = self._file.read()
         other = decode_claim(found)
-        if (other and self._is_alive(other, found)) or not self._file.swap(
-            found, msgspec.json.encode(self._claim)
-        ):
+        _held.add(self._claim.token)
+        if (other and self._is_alive(other, found)) or not self._take(found):
+            _held.discard(self._claim.token)
             who = f" (process {other.pid} on {other.host})" if other else ""
             raise VolprocError(
                 f"Another run{who} is writing {self._file.parent.name!r} in "
@@ -87,9 +97,15 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         self._heart.join()
+        _held.discard(self._claim.token)
         with suppress(VolprocError):
             self.fence.check()
             self._file.delete()
+
+    def _take(self, found: bytes | None) -> bool:
+        claim = msgspec.json.encode(self._claim)
+        # The other run may have ended, and taken its claim away, while we watched it.
+        return self._file.swap(found, claim) or self._file.swap(None, claim)
 
     def _is_alive(self, other: Claim, found: bytes | None) -> bool:
         if (alive := other.is_alive_here()) is not None:
@@ -99,8 +115,8 @@ class Lease:
         deadline = time.monotonic() + SILENCE_S
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT_S / 8)
-            if self._file.read() != found:
-                return True
+            if (now := self._file.read()) != found:
+                return now is not None
         return False
 
     def _beat(self) -> None:

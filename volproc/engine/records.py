@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,8 +18,14 @@ import numpy as np
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid
 from volproc.io.fingerprint import checksum, to_json
-from volproc.io.location import Location
+from volproc.io.location import Location, usable_cores
 from volproc.io.zarr_array import Files
+
+Decoded = TypeVar("Decoded")
+
+_MERGED_BATCHES = 64
+_MERGED_BLOCKS = 20_000
+_NO_BATCH = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,17 +45,13 @@ class FileRecord:
             return "truncated"
         return None if checksum(data) == self.checksum else "altered"
 
-    def looks_intact(self, root: Location) -> bool:
-        """A local file is read only if it was touched. Remote ones are left to `verify`."""
-        path = (root / self.key).path
-        if path is None:
-            return True
-        if not path.is_file():
+    def is_untouched(self, root: Location) -> bool:
+        """Whether a local file has the size and the date that it was written with."""
+        try:
+            stat = os.stat(f"{root}/{self.key}")  # noqa: PTH116 (a Path costs more than the call)
+        except OSError:
             return False
-        stat = path.stat()
-        return (stat.st_size, stat.st_mtime_ns) == (self.size, self.modified_ns) or not self.damage(
-            root
-        )
+        return (stat.st_size, stat.st_mtime_ns) == (self.size, self.modified_ns)
 
 
 def write_files(root: Location, files: Files) -> list[FileRecord]:
@@ -78,6 +85,14 @@ class Batch:
     """Those of the done blocks that gave a file or a value."""
     undone: list[int] = field(default_factory=list)
     seconds: float = 0.0
+    span: int = 1
+    """How many file numbers it stands for, once the next ones are merged into it."""
+
+    def absorb(self, later: Batch) -> None:
+        self.done += later.done
+        self.blocks |= later.blocks
+        self.seconds += later.seconds
+        self.span += later.span
 
 
 @dataclass(frozen=True)
@@ -97,6 +112,32 @@ class StageHeader:
         return BlockGrid(self.shape, self.block)
 
 
+class _StoredBlocks(Mapping[int, BlockRecord]):
+    """The records of the blocks that gave a file or a value. They stay on disk until asked for."""
+
+    def __init__(self, folder: Location, count: int) -> None:
+        self.batch_of = np.full(count, _NO_BATCH, np.int32)
+        self.load = lru_cache(2)(lambda number: _decode(folder / f"{number}.json", Batch))
+
+    def __getitem__(self, index: int) -> BlockRecord:
+        number = int(self.batch_of[index])
+        batch = None if number == _NO_BATCH else self.load(number)
+        return (batch.blocks if batch else {})[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, np.flatnonzero(self.batch_of != _NO_BATCH))
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.batch_of != _NO_BATCH))
+
+    def as_stored(self) -> Iterator[tuple[int, BlockRecord]]:
+        """Every record, reading each batch once."""
+        for number in sorted(set(self.batch_of[self.batch_of != _NO_BATCH].tolist())):
+            for index, block in (self.load(number) or Batch("")).blocks.items():
+                if self.batch_of[index] == number:
+                    yield index, block
+
+
 class StageRecords:
     """The records of one stage, in `folder`. `header` is None if it never started."""
 
@@ -104,36 +145,56 @@ class StageRecords:
         self.root, self.folder = root, folder
         self.header: StageHeader | None = _decode(folder / "stage.json", StageHeader)
         self.done = np.zeros(len(self.header.grid) if self.header else 0, bool)
-        self.blocks: dict[int, BlockRecord] = {}
+        self.blocks = _StoredBlocks(folder / "records", len(self.done))
         self.seconds = 0.0
-        self._batches = 0
-        while self.header and (data := self._batch_file().read()) is not None:
-            self._batches += 1
+        self._values: dict[int, Any] = {}
+        self._fingerprint = self.header.fingerprint if self.header else ""
+        self._next = 0
+        while self.header and (data := self._batch_file(self._next).read()) is not None:
             try:
                 batch = msgspec.json.decode(data, type=Batch)
-            except msgspec.DecodeError:
-                continue  # its blocks are computed again
-            if batch.fingerprint == self.header.fingerprint:
-                self._apply(batch)
-        self._pending = Batch(self.header.fingerprint if self.header else "")
+                self._apply(batch if batch.fingerprint == self._fingerprint else Batch(""))
+            except (msgspec.DecodeError, IndexError):
+                self._next += 1  # its blocks are computed again
+        self._pending, self._pending_lock = Batch(self._fingerprint), threading.Lock()
+        self._recent = Batch(self._fingerprint, span=0)
         self._flushed_at = time.monotonic()
 
     @property
     def values(self) -> dict[int, Any]:
         """What each block gave, where it gave anything, in block order."""
-        return {i: b.value for i, b in sorted(self.blocks.items()) if b.value is not None}
+        return {index: self._values[index] for index in sorted(self._values)}
 
     @property
     def complete(self) -> bool:
         return self.header is not None and int(self.done.sum()) >= self.header.needed
 
+    @property
+    def damage_file(self) -> Location:
+        """Where `verify` lists damaged files, since their size and date may not give them away."""
+        return self.folder / "damaged.json"
+
     def files(self) -> Iterator[tuple[int, FileRecord]]:
         """Each file, with the block that wrote it."""
-        return ((index, file) for index, block in self.blocks.items() for file in block.files)
+        return ((index, file) for index, block in self.blocks.as_stored() for file in block.files)
 
     def suspect_blocks(self) -> list[int]:
-        """The done blocks whose files are no longer what was written."""
-        return sorted({index for index, file in self.files() if not file.looks_intact(self.root)})
+        """The done blocks whose files are no longer as written. Only doubtful files are read."""
+        if not self.blocks:
+            return []
+        reported = set(_decode(self.damage_file, list[str]) or ())
+        listed = set() if self.root.path else self._listed_files()
+        doubtful = (
+            (index, file)
+            for index, file in self.files()
+            if file.key in reported or not (file.key in listed or file.is_untouched(self.root))
+        )
+        suspects: set[int] = set()
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+            while some := list(islice(doubtful, 1024)):
+                damages = pool.map(lambda pair: pair[1].damage(self.root), some)
+                suspects.update(i for (i, _), damage in zip(some, damages, strict=True) if damage)
+        return sorted(suspects)
 
     def erase(self) -> None:
         """Delete the records and then the files, so that no record outlives its data."""
@@ -149,43 +210,85 @@ class StageRecords:
         self.folder.delete_folder()
 
     def add(self, index: int, block: BlockRecord) -> None:
-        self._pending.done.append(index)
-        if block.files or block.value is not None:
-            self._pending.blocks[index] = block
+        """Note a done block. Another thread may be flushing."""
+        with self._pending_lock:
+            self._pending.done.append(index)
+            if block.files or block.value is not None:
+                self._pending.blocks[index] = block
 
-    def forget(self, indices: list[int]) -> None:
-        """Mark blocks as not done, so that the next run repeats them."""
+    def forget(self, indices: Iterable[int]) -> None:
+        """Mark blocks as not done, so that they are repeated."""
         self._pending.undone.extend(indices)
         self.flush()
 
-    def since_flush_s(self) -> float:
-        return time.monotonic() - self._flushed_at
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending.done or self._pending.undone)
 
     def flush(self) -> None:
-        batch = self._pending
-        if batch.done or batch.undone:
-            batch.seconds = self.since_flush_s()
+        """Write what was added. If that fails, it is kept for the next try."""
+        if not self.has_pending:
+            return
+        with self._pending_lock:
+            batch, self._pending = self._pending, Batch(self._fingerprint)
+        now = time.monotonic()
+        batch.seconds = now - self._flushed_at
+        try:
             data = to_json(batch)
-            self._batch_file().write(data, durable=False)  # losing it only repeats its blocks
-            self._batches += 1
-            # Decoded, so that a value is the same whether it is fresh or resumed.
-            self._apply(msgspec.json.decode(data, type=Batch))
-            self._pending = Batch(batch.fingerprint)
-        self._flushed_at = time.monotonic()
+            # Not durable: losing it only repeats its blocks.
+            self._batch_file(self._next).write(data, durable=False)
+        except BaseException:
+            with self._pending_lock:
+                self._pending.done += batch.done
+                self._pending.blocks |= batch.blocks
+                self._pending.undone += batch.undone
+            raise
+        self._flushed_at = now
+        # Decoded, so that a value is the same whether it is fresh or resumed.
+        self._apply(msgspec.json.decode(data, type=Batch))
+        self._merge(batch)
 
-    def _batch_file(self) -> Location:
-        return self.folder / "records" / f"{self._batches}.json"
+    def _merge(self, batch: Batch) -> None:
+        """Put a run of small batches in one file, or a day's work would leave 86,400 to read."""
+        recent = self._recent
+        recent.absorb(batch)
+        too_many = len(recent.done) > _MERGED_BLOCKS
+        if batch.undone or too_many or recent.span == _MERGED_BATCHES:
+            self._recent = Batch(self._fingerprint, span=0)
+        if recent.span == _MERGED_BATCHES and not batch.undone:
+            first = self._next - recent.span
+            self._batch_file(first).write(to_json(recent))
+            self.blocks.batch_of[list(recent.blocks)] = first
+            self.blocks.load.cache_clear()
+            for number in range(first + 1, self._next):
+                self._batch_file(number).delete()
+
+    def _batch_file(self, number: int) -> Location:
+        return self.folder / "records" / f"{number}.json"
 
     def _apply(self, batch: Batch) -> None:
         self.done[batch.undone] = False
+        self.blocks.batch_of[batch.undone] = _NO_BATCH
         for index in batch.undone:
-            self.blocks.pop(index, None)
+            self._values.pop(index, None)
+        self.blocks.batch_of[list(batch.blocks)] = self._next
         self.done[batch.done] = True
-        self.blocks.update(batch.blocks)
+        shared: dict[str, Any] = {}  # most blocks give one of a few values
+        for index, block in batch.blocks.items():
+            if block.value is not None:
+                self._values[index] = shared.setdefault(repr(block.value), block.value)
         self.seconds += batch.seconds
+        self._next += max(batch.span, 1)
+
+    def _listed_files(self) -> set[str]:
+        """The files in a remote stage's folders, which are taken on trust until `verify`."""
+        if self.root.url.startswith("http") or self.header is None:
+            return {file.key for _, file in self.files()}
+        folders = [*self.header.outputs, self.folder.relative_to(self.root)]
+        return {f"{folder}/{key}" for folder in folders for key in (self.root / folder).keys()}  # noqa: SIM118
 
 
-def _decode(file: Location, kind: type[StageHeader]) -> StageHeader | None:
+def _decode(file: Location, kind: type[Decoded]) -> Decoded | None:
     try:
         return msgspec.json.decode(file.read() or b"", type=kind)
     except msgspec.DecodeError:

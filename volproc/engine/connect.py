@@ -1,0 +1,57 @@
+"""Finds the Dask cluster that a command is to use."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from distributed import Client
+
+from volproc.engine.cluster import ClusterEngine
+from volproc.engine.cluster_file import ClusterFile, read_cluster_file
+from volproc.engine.compute import Compute
+from volproc.engine.engine import spans_nodes
+from volproc.engine.own_cluster import OwnCluster
+from volproc.errors import VolprocError
+
+_CONNECT_TIMEOUT_S = 10
+
+
+def connect(compute: Compute) -> ClusterEngine | None:
+    """None if the command is to run in this process. No job is submitted until there is work."""
+    if isinstance(compute.scheduler, Client):
+        return ClusterEngine(compute.scheduler)
+    if compute.scheduler:
+        return _connect_to(str(getattr(compute.scheduler, "scheduler_address", compute.scheduler)))
+    if compute.cluster:
+        return _start(read_cluster_file(compute.cluster), compute.device)
+    if compute.workers:
+        return None
+    try:
+        return ClusterEngine(Client.current())
+    except ValueError:
+        return _start(ClusterFile("allocation"), compute.device) if spans_nodes() else None
+
+
+def _connect_to(address: str) -> ClusterEngine:
+
+    try:
+        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise VolprocError(
+            f"No Dask scheduler answers at {address} ({error}). Give the address that "
+            "`dask scheduler` printed, such as tcp://node1:8786."
+        ) from error
+    owned = ExitStack()
+    owned.callback(client.close)
+    return ClusterEngine(client, owned)
+
+
+def _start(file: ClusterFile, device: str) -> OwnCluster:
+    cluster = OwnCluster(file)
+    if device.startswith("cuda") and not cluster.has_gpus():
+        cluster.close()
+        raise VolprocError(
+            f"--device {device} was asked for, and no job of this cluster has a GPU. "
+            "Ask for one, in a cluster file under [gpu], or use --device cpu."
+        )
+    return cluster
