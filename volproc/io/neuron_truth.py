@@ -15,7 +15,7 @@ from volproc.io.annotation_files import bare_name, is_annotation, is_outlines
 from volproc.io.masks import read_marks
 from volproc.io.rois import MAX_COORDINATE_PX, read_outlines
 from volproc.io.sources import open_image
-from volproc.io.stacks import ANNOTATED_SUFFIX, Stack, stack_shape
+from volproc.io.stacks import Site, stack_shape
 from volproc.kernels.neurons import Neuron
 
 MANUAL_FILE = "ManualAnnotation.json"
@@ -24,15 +24,15 @@ ReadTruth = Callable[[Shape], list[Neuron]]
 """Reads an annotation, given its stack's (z, y, x) shape."""
 
 
-def read_neurons(path: Path, shape: Shape) -> list[Neuron]:
+def read_neurons(source: Any, shape: Shape) -> list[Neuron]:
     """Read a label stack, a mask or ImageJ outlines, for a (z, y, x) stack."""
-    if is_outlines(path):
-        pieces = read_outlines(path, shape).pieces
+    if isinstance(source, str | Path) and is_outlines(Path(source)):
+        pieces = read_outlines(source, shape).pieces
         return [Neuron.from_mask(m, z, *box.start) for z in sorted(pieces) for box, m in pieces[z]]
-    image = open_image(path)
+    image = open_image(source)
     if stack_shape(image) != shape:
-        sizes = (" × ".join(map(str, size)) for size in (stack_shape(image), shape))
-        raise VolprocError("{} is {}, and its stack is {}. They must agree.".format(path, *sizes))
+        own, wanted = (" × ".join(map(str, size)) for size in (stack_shape(image), shape))
+        raise VolprocError(f"{image.name} is {own}, and its stack is {wanted}. They must agree.")
     marks = read_marks(image)
     planes = zip(marks.planes, marks.labels(marks.planes), strict=True)
     return [neuron for z, labels in planes for neuron in _neurons_in(labels, z)]
@@ -66,7 +66,7 @@ class TruthFinder:
         self._files: dict[Path, dict[str, list[Path]]] = {}
         self._manuals: dict[Path, dict[tuple[str, str], _ManualStack]] = {}
 
-    def find(self, stack: Stack, root: Path) -> ReadTruth | None:
+    def find(self, stack: Site, root: Path) -> ReadTruth | None:
         """Look where the stack would be in a tree at `root`. None if it is not annotated."""
         place = root / stack.name
         files = [
@@ -78,13 +78,13 @@ class TruthFinder:
         if files:
             return partial(read_neurons, files[0])
         animal = place.parent.parent
-        for folder in (animal, animal.parent / (animal.name + ANNOTATED_SUFFIX)):
+        for folder in (animal, animal.parent / f"{animal.name}_annotated"):  # as the authors' tool
             for path in self._listed(folder).get(MANUAL_FILE.casefold(), ()):
                 if found := self.in_manual(path, stack):
                     return found
         return None
 
-    def in_manual(self, path: Path, stack: Stack) -> ReadTruth | None:
+    def in_manual(self, path: Path, stack: Site) -> ReadTruth | None:
         if path not in self._manuals:
             self._manuals[path] = _read_manual(path)
         # The authors' tool names a stack animal_section_stack, with the spaces taken out.

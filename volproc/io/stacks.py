@@ -2,39 +2,39 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from volproc.errors import VolprocError
 from volproc.grid import Box
-from volproc.io.collection import Member, find_members
+from volproc.io.collection import Member, find_members, series_of
 from volproc.io.image import Image
 from volproc.io.location import Location
 from volproc.io.names import stem
 
 MAX_STACK_VOXELS = 2**28
-ANNOTATED_SUFFIX = "_annotated"
-"""The MIMO authors' tool keeps an animal's masks in a folder beside it, named with this."""
 
 _SECTION = re.compile(r"(s|sec|sect|section|slice|slide)?[ _-]*\d+", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Stack:
+class Site(msgspec.Struct, frozen=True):
+    """A stack's place in a study."""
+
     name: str
     """Its path within the tree, with no suffix."""
     animal: str
     section: str
-    source: Any
-    """What `open_image` takes."""
 
     @property
     def own_name(self) -> str:
         """Its name within its section."""
         return self.name.rpartition("/")[2]
+
+
+class Stack(Site, frozen=True):
+    member: Member
 
 
 def place_stacks(members: Iterable[Member], folder_name: str) -> list[Stack]:
@@ -44,19 +44,23 @@ def place_stacks(members: Iterable[Member], folder_name: str) -> list[Stack]:
     folders, they are the sections of one animal if all are named like "Section 3", or else animals.
     """
     paths = []
-    for member in members:
+    for member in (part for whole in members for part in _positions(whole)):
         parts = member.name.split("/")
         if len(parts) > 2 and parts[-1].casefold() == "stack":  # as Stereologer saves its planes
             parts.pop()
-        if not any(part.casefold().endswith(ANNOTATED_SUFFIX) for part in parts[:-1]):
-            paths.append((parts, member.source))
+        paths.append((parts, member))
     one_animal = all(len(p) == 1 or (len(p) == 2 and _SECTION.fullmatch(p[0])) for p, _ in paths)
     stacks = []
-    for parts, source in paths:
+    for parts, member in paths:
         folders = [folder_name, *parts[:-1]] if one_animal or len(parts) == 1 else parts[:-1]
         *animal, section = folders if len(folders) > 1 else (*folders, "")
-        stacks.append(Stack("/".join(parts), "/".join(animal), section, source))
+        stacks.append(Stack("/".join(parts), "/".join(animal), section, member))
     return stacks
+
+
+def _positions(member: Member) -> list[Member]:
+    """A microscope's own file may hold a section's stacks. TIFFs are too many to look into."""
+    return [member] if str(member.source).lower().endswith((".tif", ".tiff")) else series_of(member)
 
 
 def find_stacks(place: Path) -> tuple[Path, list[Stack]]:
@@ -84,13 +88,18 @@ def stack_shape(image: Image) -> tuple[int, int, int]:
     return frames * depth, height, width
 
 
-def read_stack(image: Image, channel: int | str | None = None) -> list[np.ndarray]:
-    """Read the red, green and blue of a stack, or its one channel, each as (z, y, x)."""
-    shape, whole = stack_shape(image), Box.of(image.info.shape)
+def stack_channels(image: Image, channel: int | str | None) -> list[int]:
+    """Red, green and blue, unless one channel is chosen or the stack has no more."""
     if channel is None and (image.info.rgb or image.info.channels == 3):
-        channels = image.read_channels(whole)[:3]
-    else:
-        channels = [image.read(whole, image.info.channel_index(channel))]
+        return [0, 1, 2]
+    return [image.info.channel_index(channel)]
+
+
+def read_stack(image: Image, channel: int | str | None = None) -> list[np.ndarray]:
+    """Read the `stack_channels`, each as (z, y, x)."""
+    shape, whole = stack_shape(image), Box.of(image.info.shape)
+    first, *more = stack_channels(image, channel)
+    channels = image.read_channels(whole)[:3] if more else [image.read(whole, first)]
     if image.info.dtype.kind == "f" and not all(np.isfinite(c).all() for c in channels):
         raise VolprocError(f"{image.name} holds NaN or infinite pixels. Save it without them.")
     return [values.reshape(shape) for values in channels]

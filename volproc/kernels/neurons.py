@@ -44,15 +44,18 @@ class Neuron:
         left, top, columns, rows = cv2.boundingRect(self.outline)
         return top == 0 or left == 0 or top + rows == height or left + columns == width
 
-    def paint(self, plane: np.ndarray, value: int) -> None:
-        cv2.drawContours(plane, [self.outline], 0, value, cv2.FILLED)
+    def paint(self, plane: np.ndarray, value: int, top: int = 0, left: int = 0) -> None:
+        cv2.drawContours(plane, [self.outline], 0, value, cv2.FILLED, offset=(-left, -top))
 
 
-def paint_labels(neurons: Sequence[Neuron], shape: Sequence[int]) -> np.ndarray:
-    """A (z, y, x) label stack in which the neurons are 1..N. Small ones lie over large ones."""
+def paint_labels(
+    neurons: Sequence[Neuron], shape: Sequence[int], start: Sequence[int] = (0, 0, 0)
+) -> np.ndarray:
+    """A (z, y, x) box of labels in which the neurons are 1..N. Small ones lie over large ones."""
     labels = np.zeros(shape, np.int32)
     for index in sorted(range(len(neurons)), key=lambda i: -neurons[i].area_px):
-        neurons[index].paint(labels[neurons[index].plane], index + 1)
+        if 0 <= (z := neurons[index].plane - start[0]) < shape[0]:
+            neurons[index].paint(labels[z], index + 1, *start[1:])
     return labels
 
 

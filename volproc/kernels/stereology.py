@@ -1,6 +1,7 @@
 """The unbiased counting frame, the optical fractionator and its coefficient of error."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,27 +50,51 @@ class Frame:
         return bool(self.top <= y[x < self.right].max() < self.bottom)
 
 
-def counted_planes(planes: int, guard_planes: int) -> range:
-    """The planes that are left when `guard_planes` are set aside at each end."""
-    return range(guard_planes, planes - guard_planes)
+@dataclass(frozen=True)
+class Disector:
+    """One stack's count, and the part of the tissue that it sampled."""
+
+    count: int
+    section_interval: int
+    grid_area_um2: float
+    frame_area_um2: float
+    height_um: float
+    """The counted planes times the step between them."""
+    thickness_um: float | None
+    """Of the mounted section here, if it was measured here."""
+
+    def neurons(self, usual_thickness_um: float) -> float:
+        """The count over the fractions sampled: Q / (ssf · asf · tsf).
+
+        >>> Disector(2, 6, 400, 40, height_um=5, thickness_um=None).neurons(usual_thickness_um=20)
+        480.0
+        """
+        area_fraction = self.frame_area_um2 / self.grid_area_um2
+        thickness_fraction = self.height_um / (self.thickness_um or usual_thickness_um)
+        return self.count * self.section_interval / (area_fraction * thickness_fraction)
 
 
-def neurons_per_count(
-    *,
-    section_interval: float,
-    grid_area_um2: float,
-    frame_area_um2: float,
-    thickness_um: float,
-    height_um: float,
-) -> float:
-    """How many neurons one counted neuron stands for: 1 / (ssf · asf · tsf).
+def number_weighted_thickness_um(disectors: Sequence[Disector]) -> float:
+    """The mean of the measured thicknesses, each weighted by the neurons counted there."""
+    measured = [(d.thickness_um, d.count) for d in disectors if d.thickness_um]
+    thicknesses, counts = np.array(measured).T
+    return float(np.average(thicknesses, weights=counts if counts.any() else None))
 
-    >>> neurons_per_count(
-    ...     section_interval=6, grid_area_um2=400, frame_area_um2=40, thickness_um=20, height_um=5
-    ... )
-    240.0
+
+def fractionator(sections: Sequence[Sequence[Disector | None]]) -> list[float]:
+    """Each section's part of an animal's total. None stands for a stack that was excluded.
+
+    An excluded stack was sampled and not counted, so it takes the mean of its section's other
+    stacks, or of the animal's if there are none. That shrinks the area fraction to what was used.
     """
-    return section_interval * (grid_area_um2 / frame_area_um2) * (thickness_um / height_um)
+    used = [[d for d in section if d is not None] for section in sections]
+    thickness_um = number_weighted_thickness_um([d for section in used for d in section])
+    parts = [[d.neurons(thickness_um) for d in section] for section in used]
+    every = [part for section in parts for part in section]
+    return [
+        float(np.mean(part or every)) * len(section)
+        for part, section in zip(parts, sections, strict=True)
+    ]
 
 
 def gundersen_ce(counts: ArrayLike, smoothness: int = 1) -> float:

@@ -13,6 +13,7 @@ from volproc.kernels.matching import ObjectScore
 from volproc.kernels.neuron_scores import score_neurons, score_table
 from volproc.kernels.neurons import paint_labels
 from volproc.models.file import Model
+from volproc.models.neuron_card import check_stack
 from volproc.models.neuron_finder import NeuronFinder
 from volproc.training.best_focus_data import AnnotatedStack, load_stacks
 from volproc.training.best_focus_fit import Settings, fit_model
@@ -32,7 +33,8 @@ def train(request: Request[Settings]) -> dict[str, Any]:
     stacks, passed_over = load_stacks(
         request.data, settings.planes, request.channel, settings.first_slice
     )
-    _check_start(request.start, stacks[0])
+    if request.start is not None:
+        check_stack(request.start, stacks[0].name, stacks[0].shape, len(stacks[0].channels))
     checkpoint = request.checkpoint([_fingerprint(stack) for stack in stacks])
     folds = _folds(stacks, checkpoint, request.start) if settings.cross_validate else {}
     by_animal = {}
@@ -110,14 +112,6 @@ def _folds(
         animal: replace(checkpoint, path=path.with_suffix(f".fold{number}{path.suffix}"))
         for number, animal in enumerate(animals, 1)
     }
-
-
-def _check_start(start: Model | None, stack: AnnotatedStack) -> None:
-    if start and len(start.card.preprocessing["grey_weights"]) != len(stack.channels):
-        raise VolprocError(
-            f"Of {stack.name} and the stacks that {start.name} was trained on, only one is in "
-            "colour. Train without --from."
-        )
 
 
 def _fingerprint(stack: AnnotatedStack) -> list[object]:

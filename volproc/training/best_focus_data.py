@@ -86,7 +86,7 @@ def _load(
     read_truth = truths.find(stack, root)
     if read_truth is None:
         return None
-    image = open_image(stack.source)
+    image = open_image(stack.member.source)
     channels = read_stack(image, channel)
     if len(channels[0]) < planes:
         raise VolprocError(

@@ -55,9 +55,10 @@ class Settings:
     batch: Annotated[int, Meta(ge=2, le=256)] = 8
     steps: _Count | None = None
     epochs: _Count | None = None
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 3e-3
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 4e-3
     constant_rate: bool = False
-    betas: tuple[_Beta, _Beta] = (0.9, 0.99)
+    preconditioned: bool = True
+    betas: tuple[_Beta, _Beta] = (0.95, 0.99)
     eps: Annotated[float, Meta(gt=0, le=1)] = 1e-8
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.05
     class_balance: Annotated[float, Meta(ge=0, le=1)] = 0.1
@@ -177,16 +178,21 @@ def choose_threshold(
     preprocessing: Preprocessing,
     limits: Limits,
 ) -> tuple[Limits, ObjectScore]:
-    """Choose the threshold with the best F1 less its count error: a biased count is no use."""
+    """Choose the threshold with the best F1 less its bias: a biased count is no use."""
     candidates = [replace(limits, threshold=threshold) for threshold in _THRESHOLDS.tolist()]
     scores = [ObjectScore()] * len(candidates)
     for stack, binned in zip(stacks, probabilities, strict=True):
         planes = list(preprocessing.unbin(binned, stack.shape))
         for index, candidate in enumerate(candidates):
             scores[index] += score_neurons(find_neurons(planes, candidate), stack.neurons)
-    merits = [score.f1 - abs(score.predicted / score.true - 1) for score in scores]
-    best = int(np.argmax(merits))
+    best = int(np.argmax([score.f1 - _bias(score) for score in scores]))
     return candidates[best], scores[best]
+
+
+def _bias(score: ObjectScore) -> float:
+    """The count error, less the standard error with which misses and inventions cancel."""
+    mistakes = score.predicted + score.true - 2 * score.matched
+    return max(abs(score.predicted - score.true) - mistakes**0.5, 0) / score.true
 
 
 def _limits(stacks: Sequence[AnnotatedStack], settings: Settings) -> Limits:
@@ -234,6 +240,7 @@ def _schedule(settings: Settings, examples: Sequence[Example], seed: int) -> Sch
         steps=steps,
         learning_rate=settings.learning_rate,
         constant_rate=settings.constant_rate,
+        preconditioned=settings.preconditioned,
         betas=settings.betas,
         eps=settings.eps,
         weight_decay=settings.weight_decay,
