@@ -1,0 +1,102 @@
+"""The GPU's way to BlebNet's mask: every tile in full, in half precision if that proves safe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from volproc.engine.stage import Outcome
+from volproc.grid import Box, Shape
+from volproc.io.image import Channel
+from volproc.io.zarr_array import NewArray
+from volproc.kernels.intensity import Intensity
+from volproc.models.file import Model
+from volproc.ops.foreground import packed_box
+
+if TYPE_CHECKING:
+    from volproc.models.dense_finder import Precision
+
+_CHECKED_BOXES = 16
+_LEAST_CHECKED_VOXELS = 1000
+_TOLERATED_SHARE = 0.002
+"""Of foreground voxels, which half precision may move."""
+
+
+@dataclass(frozen=True)
+class DenseMask:
+    """Computes the packed mask of boxes of whole tiles."""
+
+    channel: Channel
+    model: Model
+    threshold: float
+    intensity: Intensity
+    tile: Shape
+    device: str
+    """As it was asked for. Each worker finds its own."""
+
+    def bits(self, box: Box, tiles: Sequence[Box], precision: Precision) -> np.ndarray:
+        """The mask of `box`, which is empty outside `tiles`."""
+        from volproc.models.dense_finder import dense_finder
+        from volproc.models.device import task_device
+
+        device = task_device(self.device)
+        finder = dense_finder(self.model, device, precision)
+        whole = box.coarsen(self.tile).scale(self.tile)
+        pixels = self.channel.read_padded(whole.grow((0, 0, finder.halo_px, finder.halo_px)))
+        offsets = (np.subtract(tile.start, whole.start).tolist() for tile in tiles)
+        corners = [(t * whole.shape[1] + z, y, x) for t, z, y, x in offsets]
+        planes = pixels.reshape(-1, *pixels.shape[2:])
+        settings = self.tile[2:], self.intensity, self.threshold
+        masks, finite = finder.find(planes, corners, *settings)
+        if not finite.all() and precision != "float32":  # something too bright for 16 bits
+            again = [corner for corner, fits in zip(corners, finite, strict=True) if not fits]
+            exact = dense_finder(self.model, device, "float32")
+            masks[~finite] = exact.find(planes, again, *settings)[0]
+        bits = np.zeros(packed_box(box).shape, np.uint8)
+        for tile, mask in zip(tiles, masks, strict=True):
+            kept = packed_box(tile & box)
+            bits[kept.slices_in(packed_box(box))] = mask[: kept.shape[2], : kept.shape[3]]
+        return bits
+
+
+@dataclass(frozen=True)
+class DenseMaskBlock:
+    mask: DenseMask
+    precision: Precision
+    bits: NewArray
+    needed: Callable[[Box], bool] | None = None
+
+    def __call__(self, box: Box) -> Outcome:
+        tiles = list(box.tiles(self.mask.tile))
+        if self.needed:  # the opening looks 2 px further
+            shape = self.mask.channel.shape
+            tiles = [tile for tile in tiles if self.needed(tile.grow((0, 0, 2, 2)).clip(shape))]
+        if not tiles:
+            return Outcome()
+        bits = self.mask.bits(box, tiles, self.precision)
+        computed = sum((tile & box).size for tile in tiles)
+        return Outcome(self.bits.encode([(packed_box(box), bits)]), computed)
+
+
+def _compare_precisions(mask: DenseMask, sample: Box) -> tuple[int, int]:
+    """How many voxels are foreground in the tiles under `sample`, and how many would move."""
+    box = sample.coarsen(mask.tile).scale(mask.tile).clip(mask.channel.shape)
+    tiles = list(box.tiles(mask.tile))
+    exact, half = mask.bits(box, tiles, "float32"), mask.bits(box, tiles, "float16")
+    return int(np.bitwise_count(exact).sum()), int(np.bitwise_count(exact ^ half).sum())
+
+
+def choose_precision(gather: Callable, mask: DenseMask, boxes: Sequence[Box]) -> dict[str, Any]:
+    """Half precision, if it moves next to nothing in `boxes`, of which the first hold most tissue.
+
+    With no boxes, or too few blebs in them to tell, float32. The answer goes in the result.
+    """
+    counts = gather(partial(_compare_precisions, mask), boxes[:_CHECKED_BOXES], gpu=True)
+    checked, moved = (sum(count[column] for count in counts) for column in (0, 1))
+    safe = checked >= _LEAST_CHECKED_VOXELS and moved <= _TOLERATED_SHARE * checked
+    precision = "float16" if safe else "float32"
+    return {"precision": precision, "checked_voxels": checked, "moved_voxels": moved}
