@@ -5,6 +5,7 @@ from typing import Any
 
 from volproc.api.run import carry_out, place_order
 from volproc.io.omezarr import Place
+from volproc.ops.predict import probabilities_or
 from volproc.ops.target import Reading
 from volproc.recipes.parameters import Pipeline
 
@@ -41,4 +42,5 @@ def label(
     pipeline = Pipeline("objects", parameters=chosen)
     module, order = place_order(pipeline, None, channel, parameters, name, compute)
     reading = Reading(series, axes, voxel_size_um)
+    source = probabilities_or(source, order.parameters.threshold, series)
     return carry_out(module, order, source, output, reading, ngff, region, mask)

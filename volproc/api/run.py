@@ -12,6 +12,7 @@ from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
 from volproc.io.omezarr import Place
+from volproc.io.regions import open_regions
 from volproc.io.settings import build_parameters
 from volproc.io.store import check_name
 from volproc.models.file import Model
@@ -101,10 +102,12 @@ def carry_out(
     region: Any,
     mask: Any,
 ) -> Any:
-    members = members_of(source, output, reading)
+    as_study = hasattr(module, "run_collection")
+    # A study's workers split files into series, as they open thousands of them anyway.
+    members = members_of(source, output, reading, split_series=not as_study)
     restricted = region is not None or mask is not None
     with start_engine(order.compute) as engine:
-        if members is not None and hasattr(module, "run_collection"):
+        if members is not None and as_study:
             if restricted:
                 raise VolprocError(f"{order.recipe} takes no --region or --mask on a collection.")
             return module.run_collection(order, engine, source, members, output, reading)
@@ -112,8 +115,6 @@ def carry_out(
         def run_one(target: Target) -> Any:
             regions = None
             if restricted:
-                from volproc.io.regions import open_regions
-
                 regions = open_regions(target.image, region, mask)
             return module.run(Request(order, target, engine, regions))
 

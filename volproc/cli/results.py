@@ -25,10 +25,12 @@ def add_result_options(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="STORE", help="by default, an OME-Zarr SOURCE")
     parser.add_argument("--name", help="what to call the result")
     parser.add_argument(
-        "--region", help="work only inside an ImageJ outline, or a box such as 0:50,100:900,:"
+        "--region",
+        help="work only inside a box (0:50,100:900,:), ImageJ outlines or a mask; "
+        "outside:FILE leaves them out",
     )
     parser.add_argument(
-        "--mask", help="work only inside a label image, at any resolution, and count by label"
+        "--mask", help="the same, and count by label: a label image at any resolution, or outlines"
     )
     add_set_option(parser)
     add_ngff_option(parser)
@@ -63,4 +65,6 @@ def _describe(summary: dict[str, Any]) -> str:
     if "count" not in summary:
         return f"Wrote {summary['store']}"
     rejected = f" ({summary['rejected']:,} more rejected)" if summary.get("rejected") else ""
-    return f"{summary['count']:,} objects{rejected} in {summary['store']}, as {summary['name']!r}"
+    name = summary["name"]
+    regions = f"; by region in the table {name}_regions" if "regions" in summary else ""
+    return f"{summary['count']:,} objects{rejected} in {summary['store']}, as {name!r}{regions}"

@@ -142,7 +142,7 @@ class Store:
 
 def check_name(name: str) -> str:
     """A result's name is also the name of its folders."""
-    reserved = name.startswith((".", "_")) or name.endswith((REJECTED_SUFFIX, ".json"))
+    reserved = name.startswith((".", "_")) or name.endswith((REJECTED_SUFFIX, "_regions", ".json"))
     if (
         not 0 < len(name.encode()) <= 100
         or reserved
@@ -151,6 +151,6 @@ def check_name(name: str) -> str:
     ):
         raise VolprocError(
             f"{name!r} cannot name a result. Use up to 100 characters, with no slash, "
-            f"no dot or underscore at the start, and no {REJECTED_SUFFIX} or .json at the end."
+            f"no dot or underscore at the start, and no _rejected, _regions or .json at the end."
         )
     return name

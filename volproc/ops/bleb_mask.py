@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from volproc.io.image import Channel, Image, pad_to
 from volproc.io.zarr_array import NewArray, dividing_chunk
 from volproc.kernels.intensity import Intensity
 from volproc.models.file import Model
+from volproc.ops.borrow import borrowing, find_twin
+from volproc.ops.dense_mask import DenseMask, DenseMaskBlock, choose_precision
 from volproc.ops.foreground import PackedMask, packed_box, packed_shape
 from volproc.ops.intensity import read_sample, survey_tissue
 from volproc.ops.pyramid import default_block
@@ -65,7 +69,13 @@ class Detection:
     intensity: Intensity
     device: str
     shortcuts: dict[str, Any]
-    """The fields of a `Screen`."""
+    """The fields of a `Screen` or, on a GPU, the precision and its check."""
+
+    def dense(self, wanted_device: str) -> DenseMask:
+        tile = tile_shape(self.channel.shape, self.model)
+        return DenseMask(
+            self.channel, self.model, self.threshold, self.intensity, tile, wanted_device
+        )
 
     def finder(self) -> BlebFinder:
         from volproc.models.bleb_finder import BlebFinder
@@ -143,11 +153,15 @@ def settle_detection(
     model: Model,
     threshold: float,
     compute: Compute,
-    device: str,
 ) -> Detection:
     """Measure the volume, and take the shortcuts that prove safe on it."""
     survey = survey_tissue(channel, gather)
+    (device,) = gather(_resolve_device, [compute.device], gpu=compute.device != "cpu")
     detection = Detection(channel, model, threshold, survey.intensity, device, {})
+    if device != "cpu":
+        boxes = [] if compute.exact else survey.boxes
+        checked = choose_precision(gather, detection.dense(compute.device), boxes)
+        return replace(detection, shortcuts=checked)
     if compute.exact or np.prod(channel.shape) < _SCREEN_FROM_VOXELS:
         return detection
     most, others = _AUDITED_BOXES
@@ -180,19 +194,29 @@ def predict_blebs(
     fingerprint = digest(fingerprint, model.sha256, threshold, compute.exact)
 
     def settle() -> Outcome:
-        found = settle_detection(job.engine.gather, channel, model, threshold, compute, "cpu")
-        return Outcome(value={"intensity": found.intensity, "shortcuts": found.shortcuts})
+        if twin := find_twin(job, "survey", fingerprint):
+            return Outcome(value=twin.values[0])
+        # torch takes a second to import, which is time enough to read the sample.
+        threading.Thread(target=import_module, args=["volproc.models.bleb_audit"]).start()
+        found = settle_detection(job.engine.gather, channel, model, threshold, compute)
+        kept = ("intensity", "device", "shortcuts")
+        return Outcome(value={name: getattr(found, name) for name in kept})
 
     settled = job.run_here("survey", fingerprint, settle)
-    device = job.engine.call(partial(_resolve_device, compute.device))
     intensity = Intensity(**settled["intensity"])
-    detection = Detection(channel, model, threshold, intensity, device, settled["shortcuts"])
+    detection = Detection(
+        channel, model, threshold, intensity, settled["device"], settled["shortcuts"]
+    )
     fingerprint = digest(fingerprint, settled)
     # The mask is the same for any block, so one that was begun keeps its own.
     grid = job.grid_of("predict", fingerprint) or mask_grid(channel.image, model, compute)
     bits = mask_array(job, grid)
-    task = MaskBlock(detection, bits, needed)
-    records = job.run(Stage("predict", grid, task, fingerprint, setup=bits.metadata_file()))
+    task: Callable[[Box], Outcome] = MaskBlock(detection, bits, needed)
+    if precision := detection.shortcuts.get("precision"):  # kept, wherever the run is resumed
+        task = DenseMaskBlock(detection.dense(compute.device), precision, bits, needed)
+    gpu = bool(precision) and compute.device != "cpu"
+    stage = Stage("predict", grid, task, fingerprint, setup=bits.metadata_file(), gpu=gpu)
+    records = job.run(borrowing(job, stage))
     screened = 1 - sum(records.values.values()) / int(np.prod(channel.shape))
-    about = {**settled, "device": device, "screened_share": round(screened, 4)}
+    about = {**settled, "screened_share": round(screened, 4)}
     return PackedMask(bits.stored, channel.shape), fingerprint, about

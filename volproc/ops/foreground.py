@@ -10,6 +10,7 @@ import numpy as np
 
 from volproc.grid import Box, Shape, ceil_div
 from volproc.io.image import Channel
+from volproc.io.regions import Regions
 from volproc.io.zarr_array import ZarrArray
 from volproc.kernels.runs import Raster, Runs, covered, open_planes
 
@@ -27,18 +28,6 @@ class Foreground(Protocol):
     def shape(self) -> Shape: ...
 
     def find(self, box: Box) -> Found: ...
-
-
-class Regions(Protocol):
-    """The parts of a volume to work on, numbered from 1, on the volume's own grid."""
-
-    def fingerprint(self) -> str: ...
-
-    def read(self, box: Box) -> np.ndarray:
-        """The region of each voxel of a (t, z, y, x) box, or 0."""
-
-    def touches(self, box: Box) -> bool:
-        """False only if the box lies wholly outside. Much quicker than `read`."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,16 @@ from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
 from volproc.io.omezarr import ZarrImage
 from volproc.io.pyramid import pyramid_of
+from volproc.io.regions import Regions
 from volproc.io.store import REJECTED_SUFFIX
 from volproc.io.zarr_array import NewArray, dividing_chunk
 from volproc.io.zarr_group import NGFF_VERSIONS
 from volproc.kernels.objects import Rules
-from volproc.ops.foreground import Foreground, Regions, Within
+from volproc.ops.foreground import Foreground, Within
 from volproc.ops.fragments import ByBlock, FragmentFiles, Fragments, Renaming, find_fragments
-from volproc.ops.object_table import Numbering, number_objects
+from volproc.ops.object_table import number_objects
 from volproc.ops.pyramid import array_stage, default_block, default_chunk, write_levels
+from volproc.ops.region_table import REGIONS_SUFFIX, tabulate_regions
 
 _BLOCK_VOXELS = 2**25
 
@@ -63,8 +66,16 @@ def label_objects(
     grid = label_grid(channel.image, job.compute)
     fragments = find_fragments(job, foreground, fingerprint, grid, connectivity, channel)
     numbering = number_objects(job, fragments, rules or Rules(), channel.image.info, regions)
-    _write_labels(job, fragments, numbering, channel.image)
+    blocks, lookup = _id_lookups(fragments, numbering.kept)
+    paint, count = partial(_PaintBlock, fragments.files), len(numbering.kept)
+    write_label_image(
+        job, channel.image, grid, count, paint, numbering.fingerprint, only=blocks, payload=lookup
+    )
     tables = [job.name, job.name + REJECTED_SUFFIX]
+    if regions is not None:
+        by_region = tabulate_regions(job, regions, channel.image.info, numbering.fingerprint)
+        summary = by_region | (summary or {})
+        tables.append(job.name + REGIONS_SUFFIX)
     job.finish(numbering.summary | (summary or {}), labels=True, tables=tables)
 
 
@@ -100,9 +111,18 @@ def _id_lookups(
     return by_block.blocks.tolist(), lookup
 
 
-def _write_labels(job: Job, fragments: Fragments, numbering: Numbering, image: Image) -> None:
-    grid, group, pyramid = fragments.files.grid, job.store.labels(job.name), pyramid_of(image)
-    dtype = np.promote_types(np.min_scalar_type(len(numbering.kept)), np.uint16)
+def write_label_image(
+    job: Job,
+    image: Image,
+    grid: BlockGrid,
+    count: int,
+    paint: Callable[[NewArray], Callable[..., Outcome]],
+    fingerprint: str,
+    **stage_options: Any,
+) -> None:
+    """Write ids up to `count` with the levels of `image`. `paint` makes the task for level 0."""
+    group, pyramid = job.store.labels(job.name), pyramid_of(image)
+    dtype = np.promote_types(np.min_scalar_type(count), np.uint16)
     chunk = dividing_chunk(grid.block, default_chunk(grid.block))
     array = NewArray(
         group.location / 0,
@@ -114,11 +134,7 @@ def _write_labels(job: Job, fragments: Fragments, numbering: Numbering, image: I
         chunk,
         sparse=True,
     )
-    blocks, lookup = _id_lookups(fragments, numbering.kept)
-    task = _PaintBlock(fragments.files, array)
-    stage = array_stage(
-        "write", array, grid.block, task, numbering.fingerprint, only=blocks, payload=lookup
-    )
+    stage = array_stage("write", array, grid.block, paint(array), fingerprint, **stage_options)
     write_levels(job, stage, job.run(stage), array, pyramid.shapes[1:])
     about: dict[str, Any] = {"colors": [{"label-value": 0, "rgba": [0, 0, 0, 0]}]}
     if isinstance(image, ZarrImage):

@@ -16,6 +16,7 @@ from volproc.io.fingerprint import digest
 from volproc.io.image import ImageInfo
 from volproc.io.location import Location
 from volproc.io.named_arrays import encode_arrays, read_arrays
+from volproc.io.regions import Regions
 from volproc.io.store import REJECTED_SUFFIX
 from volproc.io.tables import ParquetEncoder, table_files, text_column
 from volproc.kernels.objects import (
@@ -29,7 +30,6 @@ from volproc.kernels.objects import (
     take_rows,
 )
 from volproc.kernels.runs import Raster, Runs
-from volproc.ops.foreground import Regions
 from volproc.ops.fragments import FragmentFiles, Fragments, Renaming
 
 _WRITE_ROWS = 2**16

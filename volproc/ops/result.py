@@ -23,7 +23,7 @@ class Volume:
     """A lazy image on the axes that it has, in the order TCZYX. Slicing it reads NumPy arrays."""
 
     def __init__(self, image: Image, store: Store | None = None, keep: object = None) -> None:
-        self.image, self.store, self._keep = image, store, keep
+        self.image, self.store, self.keep = image, store, keep
         info = image.info
         self.axes: str = info.axes
         self.shape: Shape = info.on_axes(info.shape, info.channels)
@@ -79,13 +79,13 @@ class Volume:
         """A coarser level of the pyramid."""
         if not isinstance(self.image, ZarrImage) or not 0 <= level < len(self.image.levels):
             raise VolprocError(f"{self.image.name} has no level {level}.")
-        return Volume(self.image.level(level), keep=self._keep)
+        return Volume(self.image.level(level), keep=self.keep)
 
     @property
     def results(self) -> dict[str, Result]:
         """The finished results in this volume's store, by name."""
         store = self.store
-        return {name: Result(store, name, self._keep) for name in store.finished()} if store else {}
+        return {name: Result(store, name, self.keep) for name in store.finished()} if store else {}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from volproc.errors import VolprocError, unknown
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
 from volproc.io.location import Location
-from volproc.io.omezarr import Place, ZarrImage, open_zarr
+from volproc.io.omezarr import Place, ZarrImage, is_zarr, open_zarr
 from volproc.io.sources import open_image
 from volproc.io.store import IMAGE_JOB, Store, check_name
 from volproc.io.zarr_group import NGFF_VERSIONS
@@ -53,6 +53,16 @@ def default_output(source: Place) -> Path:
     return Path(f"{name.removesuffix(Path(name).suffix).removesuffix('.ome')}.ome.zarr")
 
 
+def _home_of(source: Any, image: ZarrImage) -> Location:
+    """The store that takes an OME-Zarr image's results when no other is named."""
+    owner = image.location.parent.parent
+    if image.location.parent.name == "predictions" and is_zarr(owner):
+        return owner
+    if isinstance(source, Volume) and source.store:
+        return source.store.location
+    return Location.of(source) if isinstance(source, Place) else image.location
+
+
 @dataclass
 class Target:
     """Opening one checks the source and the store, and writes nothing."""
@@ -66,14 +76,13 @@ class Target:
     @classmethod
     def open(cls, source: Any, output: Place | None, reading: Reading, ngff: str = "0.5") -> Target:
         image, zarr_format = reading.open(source), zarr_format_of(ngff)
-        if isinstance(image, ZarrImage):
-            own = source.store if isinstance(source, Volume) else None
-            place = source if isinstance(source, Place) else (own or image).location
-            same = output is not None and Location.of(output) == Location.of(place)
-            if image.group is not None and (output is None or same):
-                if Location.of(place).url.startswith("http"):
-                    raise VolprocError(f"{place} is read-only. Give a store to write with -o.")
-                return cls(image, Store.open(place, reading.series), reading)
+        if isinstance(image, ZarrImage) and image.group is not None:
+            home = _home_of(source, image)
+            if output is None or Location.of(output) == home:
+                if home.url.startswith("http"):
+                    raise VolprocError(f"{home} is read-only. Give a store to write with -o.")
+                scratch = getattr(source, "keep", None)
+                return cls(image, Store.open(home, reading.series), reading, scratch)
         scratch = None
         if output is None and isinstance(source, Place):
             output = default_output(source)
@@ -127,7 +136,7 @@ class Target:
             link = self.store.link_to(image.location, self.store.location)
             provenance = {"image": link, "source": self.image.name, **(provenance or {})}
             with open_job(engine, compute, self.store, name, identity, provenance) as job:
-                if image.location != self.store.location:
+                if not f"{image.location}/".startswith(f"{self.store.location}/"):
                     self.store.group.update(lambda attributes: _linked(attributes, link))
                 work(job, Channel(image, channel), digest(source, channel, image.array.axes))
         return Result(self.store, name, self.scratch)

@@ -7,21 +7,21 @@ from typing import Annotated
 from msgspec import Meta
 
 from volproc.engine.job import Job
-from volproc.errors import VolprocError
 from volproc.grid import Box, Shape
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel
+from volproc.io.regions import Regions
 from volproc.ops.bleb_mask import predict_blebs
-from volproc.ops.foreground import Foreground, Opened, Regions
+from volproc.ops.foreground import Foreground, Opened
 from volproc.ops.label import label_objects
 from volproc.ops.resample import OnGrid, Resampled, rescaled_box
 from volproc.ops.result import Result
 from volproc.recipes.bleb_rules import RuleParameters, resolve_rules, voxels_per_trained_voxel
+from volproc.recipes.bleb_scale import network_plane
 from volproc.recipes.request import Request
 
 RESULT_NAME = "blebs"
 NEEDS_MODEL = True
-_MAX_RESAMPLING = 8
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,10 @@ def run(request: Request) -> Result:
     scale: tuple[float, ...] = (1.0, 1.0, 1.0)
     if given.resample:
         scale = voxels_per_trained_voxel(image.info.voxel_size_um, model.card.voxel_size_um)
-    if max(*scale[1:], 1 / min(scale[1:])) > _MAX_RESAMPLING:
-        raise VolprocError(
-            f"{image.name} has pixels of {image.info.voxel_size_um[2]:g} µm, and {model.name} was "
-            f"trained at {model.card.voxel_size_um[2]:g} µm: too far apart to resample. Correct "
-            "the size with --voxel-size, or use --set resample=false."
-        )
     rules = resolve_rules(given, image, scale=scale)
     threshold = given.threshold or model.card.threshold
     shape = image.info.shape
-    plane = tuple(max(round(n / s), 1) for n, s in zip(shape[2:], scale[1:], strict=True))
+    plane = network_plane(image, model, scale)
 
     def work(job: Job, channel: Channel, fingerprint: str) -> None:
         seen = channel if plane == shape[2:] else Channel(Resampled(channel, plane))

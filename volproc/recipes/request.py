@@ -11,8 +11,8 @@ from volproc.engine.engine import Engine
 from volproc.errors import VolprocError
 from volproc.io.image import Channel
 from volproc.io.planes import signal_channel
+from volproc.io.regions import Regions
 from volproc.models.file import Model, load_model
-from volproc.ops.foreground import Regions
 from volproc.ops.result import Result
 from volproc.ops.target import Target, Work
 
