@@ -5,6 +5,13 @@ import zipfile
 import numpy as np
 from roifile import ROI_TYPE, ImagejRoi
 
+from volproc.io.annotations import load_annotated
+from volproc.ops.intensity import survey_tissue
+
+
+def load(data):
+    return load_annotated(data, measure=lambda channel: survey_tissue(channel).intensity)
+
 
 def rectangle(top, left, side, **fields):
     box = {"top": top, "left": left, "bottom": top + side, "right": left + side}

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
-from marking import grainy, rectangle, save_zip, squares
+from marking import grainy, load, rectangle, save_zip, squares
 
 from volproc import VolprocError
-from volproc.io.annotations import load_annotated
 from volproc.io.planes import write_plane
 from volproc.kernels.intensity import Intensity
 
@@ -46,7 +45,7 @@ def test_every_kind_of_mask_gives_the_same_objects(tmp_path, mask, options):
     save(tmp_path / "A_Input.TIF", grainy(64, 80))
     save(tmp_path / "a_TRUTH.tiff", mask, **options)
     (tmp_path / "._a.tif").write_bytes(b"stray")
-    (plane,) = load_annotated([tmp_path]).planes
+    (plane,) = load([tmp_path]).planes
     assert np.array_equal(plane.labels, TWO)
     assert np.array_equal(plane.pixels, grainy(64, 80))
 
@@ -57,11 +56,11 @@ def test_rgb_with_the_signal_in_one_colour(tmp_path):
     colours[60:62, 60:70] = 255  # a scale bar
     save(tmp_path / "a.tif", colours, photometric="rgb")
     save(tmp_path / "a_truth.tif", MASK)
-    assert np.array_equal(load_annotated([tmp_path]).planes[0].pixels, colours[..., 1])
+    assert np.array_equal(load([tmp_path]).planes[0].pixels, colours[..., 1])
     colours[..., 0] = colours[::-1, :, 1]
     save(tmp_path / "a.tif", colours, photometric="rgb")
     with pytest.raises(VolprocError, match=r"a\.tif.*--channel"):
-        load_annotated([tmp_path])
+        load([tmp_path])
 
 
 def test_only_annotated_planes_and_negatives_are_used(tmp_path):
@@ -72,7 +71,7 @@ def test_only_annotated_planes_and_negatives_are_used(tmp_path):
     save(tmp_path / "b.tif", stack)
     save(tmp_path / "b_truth.tif", np.array([255 - 255 * MASK * (z == 6) for z in range(9)]))
     save(tmp_path / "Negatives" / "c.tif", stack[0])
-    a, b, c = sorted(load_annotated([tmp_path]).planes, key=lambda plane: plane.name)
+    a, b, c = sorted(load([tmp_path]).planes, key=lambda plane: plane.name)
     assert [(p.z, p.labels.max()) for p in (a, b, c)] == [(2, 2), (6, 2), (0, 0)]
     assert np.array_equal(a.pixels, stack[2]) and a.voxel_size_um == (2, 0.5, 0.5)
     assert len({a.group, b.group, c.group}) == 3
@@ -85,11 +84,11 @@ def test_planes_of_a_store(tmp_path):
     save_zip(tmp_path / "nerve.zip", [rectangle(5, 5, 9, position=31)])
     save_zip(tmp_path / "nerve_z0007.zip", [rectangle(5, 5, 9)])
     for data in ([store], [tmp_path]):
-        planes = load_annotated(data).planes
+        planes = load(data).planes
         assert np.array_equal([plane.pixels for plane in planes], stack[[7, 30]])
     (tmp_path / "nerve_z0007.zip").unlink()
     other = (tmp_path / "nerve.zip").rename(tmp_path / "RoiSet.zip")
-    assert [plane.z for plane in load_annotated([store, other]).planes] == [30]
+    assert [plane.z for plane in load([store, other]).planes] == [30]
 
 
 def test_groups_follow_animals_and_never_part_a_volume(tmp_path):
@@ -105,13 +104,13 @@ def test_groups_follow_animals_and_never_part_a_volume(tmp_path):
             z,
             Intensity(7, 3),
         )
-    planes = load_annotated([tmp_path]).planes
+    planes = load([tmp_path]).planes
     groups = [plane.group for plane in planes]
     assert [groups.index(group) for group in groups] == [0, 0, 2, 3, 3]
     assert planes[-1].intensity == Intensity(7, 3)
     for name in ("one/s_z01.tif", "one/s_z02.tif", "one/t.tif"):
         outlined(tmp_path / name)
-    groups = [plane.group for plane in load_annotated([tmp_path / "one"]).planes]
+    groups = [plane.group for plane in load([tmp_path / "one"]).planes]
     assert groups[0] == groups[1] != groups[2]
 
 
@@ -128,7 +127,7 @@ def test_all_problems_are_named_at_once(tmp_path):
     save_zip(tmp_path / "orphan.zip", [rectangle(5, 5, 9)])
     outlined(tmp_path / "negatives" / "marked.tif")
     with pytest.raises(VolprocError, match="7 problems") as raised:
-        load_annotated([tmp_path])
+        load([tmp_path])
     for name in (
         "lonely",
         "small_truth",
@@ -146,7 +145,7 @@ def test_annotations_without_any_object_are_named(tmp_path):
     save(tmp_path / "blank.tif", grainy(64, 80))
     save(tmp_path / "blank_truth.tif", 0 * MASK)
     with pytest.raises(VolprocError, match=r"no object at all.*blank_truth"):
-        load_annotated([tmp_path])
+        load([tmp_path])
     outlined(tmp_path / "good.tif")
-    annotated = load_annotated([tmp_path])
+    annotated = load([tmp_path])
     assert len(annotated.planes) == 2 and "blank_truth" in annotated.notes[0]

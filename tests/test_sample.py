@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from marking import grainy, rectangle, save_zip
+from marking import grainy, load, rectangle, save_zip
 
 import volproc
 from volproc import VolprocError
 from volproc.cli import main
-from volproc.io.annotations import load_annotated
 from volproc.io.image import Channel
 from volproc.io.rois import read_outlines
 from volproc.io.sources import open_image
@@ -44,7 +43,7 @@ def test_planes_are_spread_over_the_tissue_and_train_as_their_volume_would(tmp_p
     assert np.abs(np.array(made["planes"]) - [22, 27, 32, 37]).max() <= 1
     for z in made["planes"]:
         save_zip(tmp_path / f"volume_z{z:04}.zip", [rectangle(5, 5, 9)])
-    planes = load_annotated([tmp_path]).planes
+    planes = load([tmp_path]).planes
     assert np.array_equal([plane.pixels for plane in planes], volume[made["planes"]])
     assert {plane.intensity for plane in planes} == {
         survey_tissue(Channel(open_image(volume))).intensity

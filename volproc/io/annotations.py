@@ -22,7 +22,7 @@ from volproc.io.planes import (
 )
 from volproc.io.rois import read_outlines
 from volproc.io.sources import open_image
-from volproc.kernels.intensity import Intensity, summarise_cells, tissue_intensity
+from volproc.kernels.intensity import Intensity
 
 MAX_PIXELS = 2**30
 MAX_NEGATIVE_PLANES = 8
@@ -55,8 +55,8 @@ class Annotated:
 def load_annotated(
     data: Sequence[str | os.PathLike[str]],
     *,
+    measure: Callable[[Channel], Intensity],
     channel: int | str | None = None,
-    measure: Callable[[Channel], Intensity] | None = None,
 ) -> Annotated:
     """Read the annotated planes and negatives in files and folders.
 
@@ -67,7 +67,7 @@ def load_annotated(
     for pairing in pairings:
         room_px = MAX_PIXELS - sum(plane.pixels.size for _, plane in loaded)
         try:
-            planes = _load(pairing, channel, measure or _sampled_intensity, room_px, notes)
+            planes = _load(pairing, channel, measure, room_px, notes)
         except VolprocError as error:
             named = pairing.image.name in str(error)
             problems.append(str(error) if named else f"{pairing.image}: {error}")
@@ -224,11 +224,6 @@ def _check_room(planes: int, max_planes: int, image: Path) -> None:
             f"With {image}, the annotated planes pass {MAX_PIXELS:,} pixels, which is all that "
             "training holds in memory. Train on fewer planes, or on crops."
         )
-
-
-def _sampled_intensity(channel: Channel) -> Intensity:
-    planes = read_planes(channel, spread_planes(0, count_planes(channel.shape), 16))
-    return tissue_intensity(np.concatenate([summarise_cells(plane) for plane in planes]))
 
 
 def _regroup(loaded: list[tuple[Pairing, AnnotatedPlane]]) -> list[AnnotatedPlane]:

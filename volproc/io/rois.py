@@ -111,6 +111,14 @@ def read_outlines(
     return Outlines(pieces, plane_shape, len(areas), tuple(notes))
 
 
+def read_areas(
+    path: Path, depth: int, channels: int
+) -> list[tuple[str, int | None, list[np.ndarray]]]:
+    """The name, the plane if it states one, and the rings of each outline that encloses an area."""
+    areas = [(roi, _rings_of(roi, path)) for roi in _read_rois(path)[0]]
+    return [(roi.name, _plane_of(roi, depth, channels), rings) for roi, rings in areas if rings]
+
+
 def write_outlines(
     path: str | os.PathLike[str], planes: Iterable[tuple[int | None, np.ndarray]]
 ) -> int:

@@ -70,6 +70,14 @@ class AxisTiling:
 class Tiling:
     axes: Sequence[AxisTiling]
 
+    @property
+    def kept_share(self) -> float:
+        """How much of the input of a tile, away from the volume's edge, is new."""
+        return math.prod(
+            axis.step / (min(axis.step + axis.overlap + 2 * axis.halo, axis.size) + 2 * axis.crop)
+            for axis in self.axes
+        )
+
     def needed(self, box: Box) -> Box:
         """The part of the volume that `run` reads to compute `box`."""
         tiles = self._tiles(box)

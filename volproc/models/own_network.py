@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, lru_cache, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 import xxhash
@@ -42,7 +43,10 @@ def import_named(spec: str) -> Any:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        return reduce(getattr, name.split("."), import_module(module.removesuffix(".py")))
+        found = import_module(module.removesuffix(".py"))
+        if Path(getattr(found, "__file__", None) or "").parent == Path(here):
+            cloudpickle.register_pickle_by_value(found)  # workers may start in another folder
+        return reduce(getattr, name.split("."), found)
     except Exception as error:
         raise VolprocError(
             f"Cannot import {spec}: {error!r}. Name a function in a module that is installed or "
@@ -90,10 +94,15 @@ class OwnNetwork:
     @classmethod
     def of(cls, network: nn.Module, normalise: Normalise | None) -> OwnNetwork:
         """Take a copy, so that the caller's network keeps its device and training mode."""
-        return cls(copy.deepcopy(network).cpu().float().eval(), normalise)
+        with torch.no_grad():
+            return cls(copy.deepcopy(network).cpu().float().eval(), normalise)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_placed": {}}
+    @cached_property
+    def _packed(self) -> bytes:
+        return cloudpickle.dumps((self.network, self.normalise, self.activation))
+
+    def __reduce__(self) -> tuple:
+        return _unpack, (self._packed,)
 
     def __call__(self, tile: np.ndarray, device: str = "cpu") -> np.ndarray:
         tile = np.array(tile, np.float32, order="C")  # a copy: either step may work in place
@@ -178,6 +187,12 @@ class OwnNetwork:
             state.update((np.nan_to_num(normalised).view(np.uint32) >> 10).tobytes())
         layers = [_describe(layer) for layer in self.network.modules()]
         return digest(state.hexdigest(), repr(self.network), layers, self.activation)
+
+
+@lru_cache(maxsize=1)
+def _unpack(packed: bytes) -> OwnNetwork:
+    """On a Dask worker: the tasks of one run share a network."""
+    return OwnNetwork(*cloudpickle.loads(packed))
 
 
 def _describe(layer: nn.Module) -> list[object]:

@@ -39,6 +39,7 @@ from volproc.recipes.bleb_scale import network_plane
 Sizes = int | Sequence[int] | None
 Choice = int | str
 MAX_TILE_VOXELS = 2**28
+_LOW_KEPT_SHARE = 0.2
 _NAMED_FUNCTION = re.compile(r"[\w.]{2,}:[\w.]+")  # one letter is a Windows drive
 
 
@@ -140,21 +141,26 @@ def _plan_own(module: nn.Module, options: Options, image: Image, chosen: list[Ch
 
     axes = tiling.axes[-dimensions:]
     used_halo = tuple(axis.halo + axis.crop for axis in axes)
-    seams = _seams(module, reach, used_halo)
+    notes = _seams(module, reach, used_halo)
     summary = {
         "dimensions": dimensions,
         "activation": own.activation,
         "halo": used_halo,
         "measured_halo": reach.halo,
         "overlap": [axis.overlap for axis in axes],
-        "seam_free": not seams,
+        "seam_free": not notes,
     }
     if options.activation is None and own.activation != "none":
-        seams.append(
+        notes.append(
             f"The network gives logits, so a {own.activation} is applied. See --activation."
         )
+    if tiling.kept_share < _LOW_KEPT_SHARE:
+        notes.append(
+            f"Only {tiling.kept_share:.0%} of each tile is kept, inside a halo of {used_halo}. "
+            "A larger --tile is quicker, and so is a smaller --halo with some --overlap."
+        )
     identity = {"model": weights, "tiles": tiling, "outputs": kept, "normalise": intensities}
-    return Plan(channels, predict, identity, summary, seams)
+    return Plan(channels, predict, identity, summary, notes)
 
 
 def _seams(module: nn.Module, reach: Reach, halo: Shape) -> list[str]:
