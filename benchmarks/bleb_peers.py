@@ -1,8 +1,8 @@
 """The main job, or labelling alone, done with a peer: python bleb_peers.py PEER JOB.json.
 
 Each peer is set up as a capable user would: a channels-last network, cache-sized tiles, empty tiles
-skipped, and one thread for each core. It is handed the volume's intensity statistics, and it neither
-applies the rules nor writes tables or a pyramid. Without a model in the job, it labels a mask.
+skipped, and one thread for each core. It is handed the volume's intensity statistics, applies no
+rules, and writes no tables or pyramid. Without a model in the job, it labels a mask.
 """
 
 import json

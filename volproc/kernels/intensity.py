@@ -12,6 +12,7 @@ import numpy as np
 CELL_PX = 32
 _BIN_PX = 4
 _KEPT_STEP_PX = 4
+_DARK = -2.0
 CELL = np.dtype([("mean", "f4"), ("structure", "f4"), ("noise", "f4"), ("pixels", "f4", (64,))])
 
 
@@ -23,12 +24,30 @@ class Intensity:
     spread: float
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
-        """Give float32 values with the tissue at 0 ± 1. What is not finite becomes 0."""
+        """Give float32 values with the tissue at 0 ± 1, for (..., y, x) planes."""
         result = np.subtract(values, np.float32(self.centre), dtype=np.float32)
         result *= np.float32(1 / self.spread)
-        if values.dtype.kind == "f":
-            result[~np.isfinite(result)] = 0
+        if values.dtype.kind == "f" and not np.isfinite(result).all():
+            _fill_missing(result)
         return result
+
+
+def _fill_missing(planes: np.ndarray) -> None:
+    """Give what is not finite the mean of its 5×5 neighbours, or else make it dark.
+
+    Any one value would be a bright spot in some part of the volume.
+    """
+    known = np.isfinite(planes)
+    planes[~known] = 0
+    total, count = (_sum_round(array) for array in (planes, known.astype(np.float32)))
+    planes[~known] = np.where(count > 0, total / count.clip(1), _DARK)[~known]
+
+
+def _sum_round(planes: np.ndarray) -> np.ndarray:
+    height, width = planes.shape[-2:]
+    padded = np.pad(planes, [(0, 0)] * (planes.ndim - 2) + [(2, 2)] * 2)
+    strips = np.sum([padded[..., y : y + height, :] for y in range(5)], axis=0)
+    return np.sum([strips[..., x : x + width] for x in range(5)], axis=0)
 
 
 def summarise_cells(planes: np.ndarray) -> np.ndarray:

@@ -141,7 +141,7 @@ def _choose_screen(audits: list[Audit | None]) -> dict[str, Any]:
     return asdict(choose_screen([audit for audit in audits if audit])) if all(audits) else {}
 
 
-def _resolve_device(wanted: str) -> str:
+def choose_device(wanted: str) -> str:
     from volproc.models.device import resolve_device
 
     return resolve_device(wanted)
@@ -156,7 +156,7 @@ def settle_detection(
 ) -> Detection:
     """Measure the volume, and take the shortcuts that prove safe on it."""
     survey = survey_tissue(channel, gather)
-    (device,) = gather(_resolve_device, [compute.device], gpu=compute.device != "cpu")
+    (device,) = gather(choose_device, [compute.device], gpu=compute.device != "cpu")
     detection = Detection(channel, model, threshold, survey.intensity, device, {})
     if device != "cpu":
         boxes = [] if compute.exact else survey.boxes
