@@ -171,7 +171,8 @@ class _Files:
     def open(self, path: Path) -> Series:
         found = self.opener(path)
         series = found[0].squeeze()
-        if len(found) > 1 or (series.shape, series.dtype.name) != (self.shape, self.dtype.name):
+        same_type = series.dtype.newbyteorder("=") == self.dtype.newbyteorder("=")
+        if len(found) > 1 or series.shape != self.shape or not same_type:
             raise VolprocError(
                 f"{path} is {_describe(series.shape, series.dtype)}, but the files beside it are "
                 f"{_describe(self.shape, self.dtype)}. Replace it, or move it out of the folder."

@@ -115,9 +115,9 @@ class Entry:
 def check_claim(name: object, shape: Shape, piece: Shape, dtype: np.dtype) -> None:
     """Refuse a header whose array, or its smallest decodable piece, could not be real."""
     item_bytes = dtype.itemsize
-    claim = f"{' × '.join(map(str, shape))} values of {dtype.name}"
+    claim = f"{' × '.join(map(str, shape))} values of {8 * item_bytes} bits"
     if dtype.kind not in "biuf":
-        raise VolprocError(f"Cannot read {name}: it holds {claim}, not intensities.")
+        raise VolprocError(f"Cannot read {name}: it holds {dtype} values, not intensities.")
     if min(shape, default=0) < 1:
         raise VolprocError(f"Cannot read {name}: it is empty, with shape {shape}.")
     if math.prod(shape) * item_bytes > MAX_IMAGE_BYTES:

@@ -32,7 +32,9 @@ from volproc.ops.pyramid import (
     write_levels,
 )
 
-_BLOCK_BYTES = 2**26
+# The smaller is reused by the allocator, so it is faster; the larger makes fewer files.
+_SMALL_BLOCK_BYTES, _LARGE_BLOCK_BYTES = 2**24, 2**26
+_SMALL_IMAGE_BYTES = 2**32
 _MAX_BLOCK_BYTES = 2**28
 _SHARD_SIDE_PX = 2048
 _FAST_SIZE_RATIO = 1.05
@@ -75,11 +77,16 @@ def ingest_layout(
         unit = (unit[0], chunk[1], *unit[2:])
     if math.prod(unit) * voxel_bytes > _MAX_BLOCK_BYTES:
         unit = tuple(map(round_up, grain, chunk))
-    block = default_block(info.shape, unit, _BLOCK_BYTES // voxel_bytes)
+    block_bytes = _SMALL_BLOCK_BYTES if _bytes(image) <= _SMALL_IMAGE_BYTES else _LARGE_BLOCK_BYTES
+    block = default_block(info.shape, unit, block_bytes // voxel_bytes)
     sides = dividing_chunk(
         tuple(map(ceil_div, block[2:], chunk[2:])), [_SHARD_SIDE_PX // n for n in chunk[2:]]
     )
     return block, (*block[:2], *(a * b for a, b in zip(sides, chunk[2:], strict=True))), chunk
+
+
+def _bytes(image: Image) -> int:
+    return math.prod(image.info.shape) * image.info.channels * image.info.dtype.itemsize
 
 
 def _common_step(grain: int, chunk: int, size: int) -> int:
@@ -89,7 +96,7 @@ def _common_step(grain: int, chunk: int, size: int) -> int:
 def _choose_blosc(image: Image, array: NewArray) -> Blosc:
     """The fast codec, if it packs the middle of the image about as well as plain Zstandard."""
     shape = image.info.shape
-    if image.info.dtype.itemsize == 1 or math.prod(shape) * image.info.channels < _BLOCK_BYTES // 4:
+    if image.info.dtype.itemsize == 1 or _bytes(image) <= _SMALL_BLOCK_BYTES:
         return SMALL_BLOSC
     middle = (shape[0] // 2, shape[1] // 2, max(shape[2] // 2 - 32, 0), 0)
     box = Box.at(middle, (1, 1, 64, 8192)).clip(shape)
