@@ -46,7 +46,8 @@ class _BlockRunner:
         outcome = self.task(self.grid.box(index), *payload)
         if outcome.files:
             self.fence.check()
-        return index, BlockRecord(write_files(self.root, outcome.files), outcome.value)
+        files = write_files(self.root, outcome.files, durable=outcome.durable)
+        return index, BlockRecord(files, outcome.value)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,15 @@ class _Items:
 
     def __iter__(self) -> Iterator[tuple]:
         return ((i, self.payload(i)) if self.payload else (i,) for i in map(int, self.indices))
+
+
+def too_many_blocks(grid: BlockGrid) -> str | None:
+    if len(grid) <= MAX_BLOCKS:
+        return None
+    return (
+        f"Blocks of {grid.block[-3:]} would make {len(grid):,} tasks, and the limit is "
+        f"{MAX_BLOCKS:,}. Use a larger --block."
+    )
 
 
 def stage_records(store: Store, name: str) -> dict[str, StageRecords]:
@@ -163,11 +173,8 @@ class Job:
         (self.store.work(self.name) / "result.json").write_json(self._record, durable=durable)
 
     def _begin(self, stage: Stage) -> StageRecords:
-        if len(stage.grid) > MAX_BLOCKS:
-            raise VolprocError(
-                f"Blocks of {stage.grid.block[-3:]} would make {len(stage.grid):,} tasks, and the "
-                f"limit is {MAX_BLOCKS:,}. Use a larger --block."
-            )
+        if problem := too_many_blocks(stage.grid):
+            raise VolprocError(problem)
         self._fence.check()
         root, folder = self.store.location, self.store.work(self.name) / stage.name
         if stage.name not in self._record["stages"]:

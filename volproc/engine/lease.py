@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import psutil
@@ -30,6 +30,7 @@ class Claim:
     pid: int
     process_started: float
     beats: int = 0
+    beat_at: float = field(default_factory=time.time)
 
     def is_alive_here(self) -> bool | None:
         """None if the claim's process is on another machine."""
@@ -51,6 +52,16 @@ def decode_claim(data: bytes | None) -> Claim | None:
     with suppress(msgspec.DecodeError):
         return msgspec.json.decode(data or b"", type=Claim)
     return None
+
+
+def holder_of(file: Location) -> Claim | None:
+    """The run that seems to hold a lease. It trusts another machine's clock, so it is for show."""
+    if (claim := decode_claim(file.read())) is None:
+        return None
+    alive = claim.is_alive_here()
+    if alive is None:
+        alive = time.time() - claim.beat_at < 4 * SILENCE_S
+    return claim if alive else None
 
 
 @dataclass(frozen=True)
@@ -126,4 +137,5 @@ class Lease:
                 claim = decode_claim(found)
                 if claim is None or claim.token != self._claim.token:
                     return
-                self._file.swap(found, msgspec.json.encode(replace(claim, beats=claim.beats + 1)))
+                beaten = replace(claim, beats=claim.beats + 1, beat_at=time.time())
+                self._file.swap(found, msgspec.json.encode(beaten))

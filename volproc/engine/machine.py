@@ -1,6 +1,8 @@
 """What this process may use of its machine, which in a batch job or a container is not all."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from dask.system import CPU_COUNT
@@ -12,12 +14,15 @@ _WORKER_BYTES = 2**29
 
 
 def memory_bytes() -> int:
-    from distributed.system import MEMORY_LIMIT  # knows control groups, and is slow to import
-
+    """Dask has this too, in a package that takes half a second to import."""
     slurm_mb = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or (
         int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
     )
-    return min(MEMORY_LIMIT, slurm_mb * 2**20 or MEMORY_LIMIT)
+    limits = [psutil.virtual_memory().total, slurm_mb * 2**20]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(filter(None, limits))
 
 
 def cores() -> int:
@@ -27,4 +32,4 @@ def cores() -> int:
 
 def default_workers() -> int:
     """One a core, unless the memory is too little for so many."""
-    return min(cores(), max(psutil.virtual_memory().total // _WORKER_BYTES, _FEW_WORKERS))
+    return min(cores(), max(memory_bytes() // _WORKER_BYTES, _FEW_WORKERS))

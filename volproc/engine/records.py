@@ -8,12 +8,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+import psutil
 
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid
@@ -35,6 +36,7 @@ class FileRecord:
     size: int
     checksum: str
     modified_ns: int = 0
+    durable: bool = True
 
     def damage(self, root: Location) -> str | None:
         """Read the file back, and say what is wrong with it."""
@@ -51,16 +53,20 @@ class FileRecord:
             stat = os.stat(f"{root}/{self.key}")  # noqa: PTH116 (a Path costs more than the call)
         except OSError:
             return False
-        return (stat.st_size, stat.st_mtime_ns) == (self.size, self.modified_ns)
+        same = (stat.st_size, stat.st_mtime_ns) == (self.size, self.modified_ns)
+        return same and (self.durable or stat.st_mtime > _booted_at())
 
 
-def write_files(root: Location, files: Files) -> list[FileRecord]:
+_booted_at = cache(psutil.boot_time)
+
+
+def write_files(root: Location, files: Files, *, durable: bool = True) -> list[FileRecord]:
     """Write files that lie within `root`, and describe them."""
     contents = {Location(url).relative_to(root): data for url, data in files.items()}
     if contents:
-        root.write_files(contents)
+        root.write_files(contents, durable=durable)
     return [
-        FileRecord(key, len(data), checksum(data), _modified_ns(root / key))
+        FileRecord(key, len(data), checksum(data), _modified_ns(root / key), durable)
         for key, data in contents.items()
     ]
 

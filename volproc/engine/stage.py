@@ -16,6 +16,8 @@ class Outcome:
     files: Files = field(default_factory=dict)
     value: Any = None
     """Something small and JSON-like, kept in the block's record."""
+    durable: bool = True
+    """False leaves the files to the system's cache. They are then checksummed after a reboot."""
 
 
 @dataclass(frozen=True)

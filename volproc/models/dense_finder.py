@@ -66,6 +66,8 @@ class DenseFinder:
 
         Each corner is the (plane, y, x) in `planes` at which a tile's halo starts.
         """
+        if planes.dtype.kind == "f":  # missing pixels are filled in from their neighbours
+            planes, intensity = intensity.standardise(planes), Intensity(0.0, 1.0)
         staged = self._stage(planes)
         while True:
             batch_tiles = self.batch_tiles
@@ -137,5 +139,4 @@ def _standardise(batch: Tensor, dtype: np.dtype, intensity: Intensity) -> Tensor
     """The arithmetic of `Intensity.standardise`, on the device."""
     if dtype == np.uint16:
         batch = batch.int().bitwise_and_(0xFFFF)
-    values = batch.float().sub_(intensity.centre).mul_(1 / intensity.spread)
-    return values.nan_to_num_(0, 0, 0) if dtype.kind == "f" else values
+    return batch.float().sub_(intensity.centre).mul_(1 / intensity.spread)

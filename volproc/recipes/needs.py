@@ -1,0 +1,199 @@
+"""What a run needs in blocks, memory and disk, and whether that can be had."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from volproc.engine.cluster_file import BATCH_SYSTEMS
+from volproc.engine.engine import Engine
+from volproc.engine.job import stage_records, too_many_blocks
+from volproc.errors import VolprocError
+from volproc.grid import BlockGrid, Box
+from volproc.io.image import Image
+from volproc.io.location import Location
+from volproc.io.omezarr import ZarrImage
+from volproc.io.pyramid import plan_pyramid
+from volproc.io.store import IMAGE_JOB, Store
+from volproc.io.zarr_array import NewArray
+from volproc.ops.ingest import ingest_layout
+from volproc.ops.label import label_grid
+from volproc.ops.miniature import Sampler, piece_shape
+from volproc.ops.pyramid import default_chunk
+from volproc.ops.target import Target
+from volproc.recipes.request import Order
+
+_PROCESS_BYTES = 200 * 2**20
+_TORCH_BYTES = 250 * 2**20
+_WINDOW_BYTES = 400 * 2**20
+"""What the MIMO U-Net holds while it computes one tile."""
+_SAMPLED_PIECES = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage that visits the whole volume."""
+
+    name: str
+    grid: BlockGrid
+    bytes_a_voxel: float
+    fixed_bytes: int = 0
+
+    @property
+    def task_bytes(self) -> int:
+        return int(self.grid.box(0).size * self.bytes_a_voxel) + self.fixed_bytes
+
+
+@dataclass(frozen=True)
+class Room:
+    """Where a run is to compute."""
+
+    kind: str
+    workers: int
+    worker_bytes: int | None
+
+    @classmethod
+    def of(cls, engine: Engine) -> Room:
+        return cls(engine.kind, engine.workers, engine.worker_memory_bytes())
+
+
+def size_text(count: float) -> str:
+    """
+    >>> size_text(999), size_text(1.5e9), size_text(2e13)
+    ('999 B', '1.5 GB', '20 TB')
+    """
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGTP'[power].strip()}B"
+
+
+def must_ingest(target: Target) -> bool:
+    return not isinstance(target.image, ZarrImage) and not (
+        (target.store.record(IMAGE_JOB) or {}).get("finished")
+    )
+
+
+def steps_of(order: Order, target: Target) -> list[Step]:
+    image, compute = target.image, order.compute
+    info, steps = image.info, []
+    voxel_bytes = info.dtype.itemsize
+    if not isinstance(image, ZarrImage):
+        block, _, chunk = ingest_layout(image, replace(compute, block=None))
+        if must_ingest(target):  # its pixels, their chunks, and their compressed copy
+            steps.append(
+                Step("ingest", BlockGrid(info.shape, block), 3 * voxel_bytes * info.channels)
+            )
+        image = _AsStored(image, chunk)
+    if order.recipe == "best-focus":
+        whole = BlockGrid(info.shape, info.shape)
+        return [*steps, Step("find", whole, 8 * info.channels, _WINDOW_BYTES)]
+    if order.recipe == "nerve-profile":
+        return [*steps, Step("profile", label_grid(image, compute), 3 * voxel_bytes)]
+    if order.recipe == "blebs" and order.model:
+        from volproc.ops.bleb_mask import mask_grid
+
+        steps.append(Step("predict", mask_grid(image, order.model, compute), 2 * voxel_bytes + 1))
+    if order.recipe == "timelapse" and order.model:
+        from volproc.recipes.timelapse import resolve
+
+        grid = resolve(order.parameters, order.model, image)[0].grid(info.shape, compute)
+        steps.append(Step("predict", grid, voxel_bytes + 2, _WINDOW_BYTES))
+    return [*steps, Step("label", label_grid(image, compute), 2 * voxel_bytes + 2)]
+
+
+class _AsStored(Image):
+    """An image with the chunks that ingest will give it, which decide the later blocks."""
+
+    def __init__(self, image: Image, chunk: tuple[int, ...]) -> None:
+        self.name, self.info, self.grain, self._image = image.name, image.info, chunk, image
+
+    def read(self, box: Box, channel: int) -> np.ndarray:
+        return self._image.read(box, channel)
+
+    def fingerprint(self) -> str:
+        return self._image.fingerprint()
+
+
+def process_bytes(order: Order) -> int:
+    return _PROCESS_BYTES + _TORCH_BYTES * (order.model is not None)
+
+
+def memory_problems(order: Order, steps: list[Step], room: Room) -> list[str]:
+    problems = [problem for step in steps if (problem := too_many_blocks(step.grid))]
+    for step in steps if room.worker_bytes else ():
+        # Threads share a process and its memory, and a few blocks keep only a few of them busy.
+        sharing = room.workers if room.kind == "threads" else 1
+        needed = process_bytes(order) + min(sharing, len(step.grid)) * step.task_bytes
+        if needed > (there := sharing * (room.worker_bytes or 0)):
+            where, remedy = (
+                ("this machine", "fewer --workers")
+                if room.kind == "threads"
+                else ("a worker", "more memory for each core")
+            )
+            block = " × ".join(map(str, step.grid.box(0).shape[1:]))
+            problems.append(
+                f"The {step.name} stage needs about {size_text(needed)} of memory with blocks of "
+                f"{block}, and {where} has {size_text(there)}. Use a smaller --block, or {remedy}."
+            )
+    return problems
+
+
+def free_bytes(location: Location) -> int | None:
+    """None for a URL."""
+    if location.path is None:
+        return None
+    return shutil.disk_usage(
+        next(p for p in (location.path, *location.path.parents) if p.exists())
+    ).free
+
+
+def disk_problem(store: Store, needed: float) -> str | None:
+    free = free_bytes(store.location)
+    if free is None or needed <= free:
+        return None
+    stages = (records for name in store.begun() for records in stage_records(store, name).values())
+    needed -= sum(file.size for records in stages for _, file in records.files())
+    if needed <= free:  # the run is being resumed
+        return None
+    return (
+        f"{store.location} needs about {size_text(needed)}, and its disk has {size_text(free)} "
+        "free. Free some space, or choose another place with -o."
+    )
+
+
+def ingested_bytes(image: Image, *, compressed: bool) -> int:
+    """The size of an image's store. How well it compresses is measured on a few pieces."""
+    info = image.info
+    voxels = sum(map(math.prod, plan_pyramid(info).shapes))
+    if not compressed:
+        return voxels * info.dtype.itemsize * info.channels
+    sample = Sampler(image, piece_shape(image)).miniature(_SAMPLED_PIECES)
+    shape, whole = sample.info.shape, Box.of(sample.info.shape)
+    chunk = default_chunk(shape)
+    shard = whole.coarsen(chunk).scale(chunk).shape
+    array = NewArray(Location("sample"), "TZYX", 3, shape, info.dtype, shard, chunk)
+    files = (array.encode([(whole, values)]) for values in sample.read_channels(whole))
+    return sum(len(data) for encoded in files for data in encoded.values()) * voxels // whole.size
+
+
+def refuse_what_cannot_fit(order: Order, target: Target, engine: Engine) -> None:
+    """Raise before anything is written. It reads pixels only if the disk may be too small."""
+    problems: list[str | None] = [*memory_problems(order, steps_of(order, target), Room.of(engine))]
+    store, image = target.store, target.image
+    if must_ingest(target) and disk_problem(store, ingested_bytes(image, compressed=False)):
+        problems.append(disk_problem(store, ingested_bytes(image, compressed=True)))
+    if problem := next(filter(None, problems), None):
+        raise VolprocError(problem)
+    require_device(order, engine)
+
+
+def require_device(order: Order, engine: Engine) -> None:
+    device = order.compute.device
+    # A cluster file was checked when it was read: its GPU jobs may be hours in coming.
+    if order.model and device.startswith("cuda") and engine.kind not in BATCH_SYSTEMS:
+        from volproc.ops.bleb_mask import choose_device
+
+        engine.call(partial(choose_device, device), gpu=True)
