@@ -1,7 +1,7 @@
 """Stores on servers that these tests start on loopback."""
+# ruff: noqa: F811
 
 import threading
-import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,31 +11,13 @@ import pytest
 import zarr
 from format_files import noise
 from scipy import ndimage
+from servers import bucket, s3_endpoint  # noqa: F401 (fixtures)
 
 import volproc
 from volproc import VolprocError
 
 VALUES = noise(4, 140, 150)
 LABELS = ndimage.label(VALUES > 118, np.ones((3, 3, 3)))[0]
-
-
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint, monkeypatch):
-    import boto3
-
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    return boto3.resource("s3").create_bucket(Bucket=uuid.uuid4().hex)
 
 
 @pytest.fixture(params=["with ranges", "without ranges"])

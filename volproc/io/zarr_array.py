@@ -27,7 +27,7 @@ class Blosc(NamedTuple):
 
 
 SMALL_BLOSC = Blosc("zstd", 1, "shuffle")
-FAST_BLOSC = Blosc("lz4", 9, "bitshuffle")
+FAST_BLOSC = Blosc("lz4", 1, "bitshuffle")
 """Four times as fast, and as small on camera noise, but not on flat or 8-bit images."""
 
 

@@ -32,8 +32,8 @@ from volproc.ops.pyramid import (
     write_levels,
 )
 
-# The smaller is reused by the allocator, so it is faster; the larger makes fewer files.
-_SMALL_BLOCK_BYTES, _LARGE_BLOCK_BYTES = 2**24, 2**26
+# Larger shards are not reused by the allocator, and their page faults cost a seventh of the time.
+_BLOCK_BYTES = 2**25
 _SMALL_IMAGE_BYTES = 2**32
 _MAX_BLOCK_BYTES = 2**28
 _SHARD_SIDE_PX = 2048
@@ -48,6 +48,7 @@ class _Copy:
     image: Image
     array: NewArray
     halved: NewArray | None
+    durable: bool
 
     def __call__(self, box: Box) -> Outcome:
         files = {}
@@ -57,7 +58,7 @@ class _Copy:
                 factors = halving_factors(self.array.shape, self.halved.shape)
                 piece = (box.coarsen(factors), halve(values, factors))
                 files |= self.halved.encode([piece], channel)
-        return Outcome(files)
+        return Outcome(files, durable=self.durable)
 
 
 def ingest_layout(
@@ -77,8 +78,7 @@ def ingest_layout(
         unit = (unit[0], chunk[1], *unit[2:])
     if math.prod(unit) * voxel_bytes > _MAX_BLOCK_BYTES:
         unit = tuple(map(round_up, grain, chunk))
-    block_bytes = _SMALL_BLOCK_BYTES if _bytes(image) <= _SMALL_IMAGE_BYTES else _LARGE_BLOCK_BYTES
-    block = default_block(info.shape, unit, block_bytes // voxel_bytes)
+    block = default_block(info.shape, unit, _BLOCK_BYTES // voxel_bytes)
     sides = dividing_chunk(
         tuple(map(ceil_div, block[2:], chunk[2:])), [_SHARD_SIDE_PX // n for n in chunk[2:]]
     )
@@ -96,7 +96,7 @@ def _common_step(grain: int, chunk: int, size: int) -> int:
 def _choose_blosc(image: Image, array: NewArray) -> Blosc:
     """The fast codec, if it packs the middle of the image about as well as plain Zstandard."""
     shape = image.info.shape
-    if image.info.dtype.itemsize == 1 or _bytes(image) <= _SMALL_BLOCK_BYTES:
+    if image.info.dtype.itemsize == 1 or _bytes(image) < _BLOCK_BYTES:
         return SMALL_BLOSC
     middle = (shape[0] // 2, shape[1] // 2, max(shape[2] // 2 - 32, 0), 0)
     box = Box.at(middle, (1, 1, 64, 8192)).clip(shape)
@@ -178,7 +178,10 @@ def _write_pyramid(
     job: Job, image: Image, array: NewArray, block: Shape, pyramid: Pyramid, pixels: str
 ) -> None:
     halved = _halved(array, pyramid)
-    stage = array_stage(_STAGE, array, block, _Copy(image, array, halved), pixels)
+    # A small copy fits the system's cache, and is cheap to checksum should the power fail before
+    # it is flushed. A large one has to wait for the disk in any case.
+    durable = _bytes(image) > _SMALL_IMAGE_BYTES or job.engine.kind != "threads"
+    stage = array_stage(_STAGE, array, block, _Copy(image, array, halved, durable), pixels)
     if halved:
         if apart := stage_records(job.store, IMAGE_JOB).get(f"{_STAGE}-1"):
             apart.erase()  # an attempt with other blocks wrote level 1 in a stage of its own
@@ -189,7 +192,8 @@ def _write_pyramid(
             outputs=[*stage.outputs, halved.location],
             setup=stage.setup | setup,
         )
-    write_levels(job, stage, job.run(stage), halved or array, pyramid.shapes[2 if halved else 1 :])
+    shapes = pyramid.shapes[2 if halved else 1 :]
+    write_levels(job, stage, job.run(stage), halved or array, shapes, durable=durable)
 
 
 def _own_attributes(image: Image, store: Store) -> dict[str, Any]:

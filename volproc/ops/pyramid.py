@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,8 @@ from volproc.io.fingerprint import digest
 from volproc.io.zarr_array import NewArray, ZarrArray
 from volproc.kernels.downsample import halve
 
-_LEVEL_BLOCK_VOXELS = 2**22
+_MIN_BLOCK_VOXELS, _MAX_BLOCK_VOXELS = 2**20, 2**23
+_MIN_BLOCKS = 16
 
 
 def default_chunk(shape: Shape, *, sharded: bool = True) -> Shape:
@@ -54,6 +56,7 @@ def halving_factors(fine: Shape, coarse: Shape) -> Shape:
 class _Average:
     finer: ZarrArray
     level: NewArray
+    durable: bool
 
     def __call__(self, box: Box) -> Outcome:
         shape = self.finer.shape
@@ -62,7 +65,7 @@ class _Average:
         for channel in range(self.level.channels):
             values = halve(self.finer.read(box.scale(factors).clip(shape), channel), factors)
             files |= self.level.encode([(box, values)], channel)
-        return Outcome(files)
+        return Outcome(files, durable=self.durable)
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,27 @@ def _blocks_over(boxes: Iterable[Box], fine: Shape, grid: BlockGrid) -> list[int
 
 
 def write_levels(
-    job: Job, stage: Stage, records: StageRecords, array: NewArray, shapes: Iterable[Shape]
+    job: Job,
+    stage: Stage,
+    records: StageRecords,
+    array: NewArray,
+    shapes: Iterable[Shape],
+    *,
+    durable: bool = True,
 ) -> None:
     """Write the levels below `array`, which `stage` wrote. Sparse arrays are subsampled."""
     name = stage.name
     for number, shape in enumerate(shapes, start=int(array.location.name) + 1):
         chunk = default_chunk(shape, sharded=array.zarr_format == 3)
-        block = default_block(shape, chunk, _LEVEL_BLOCK_VOXELS)
+        share = _MAX_BLOCK_VOXELS if array.sparse else math.prod(shape) // _MIN_BLOCKS
+        block = default_block(shape, chunk, min(max(share, _MIN_BLOCK_VOXELS), _MAX_BLOCK_VOXELS))
         location = array.location.parent / number
         level = replace(array, location=location, shape=shape, shard=block, chunk=chunk)
         only = None
         if array.sparse and shape[0] == array.shape[0]:
             written = map(stage.grid.box, records.blocks)
             only = _blocks_over(written, array.shape, BlockGrid(shape, block))
-        task = (_Subsample if array.sparse else _Average)(array.stored, level)
+        finer = array.stored
+        task = _Subsample(finer, level) if array.sparse else _Average(finer, level, durable)
         stage = array_stage(f"{name}-{number}", level, block, task, stage.fingerprint, only=only)
         records, array = job.run(stage), level
