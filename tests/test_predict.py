@@ -78,6 +78,14 @@ def test_odd_shapes_and_networks_that_do_not_pad(shape):
     np.testing.assert_allclose(predicted, whole(valid, padded)[:, 0], atol=1e-6)
 
 
+def test_an_unpadded_network_gets_sizes_that_its_pooling_divides():
+    network = nn.Sequential(nn.Conv2d(1, 1, 3), nn.AvgPool2d(4), nn.Upsample(scale_factor=4))
+    volume = noise(1, 80, 100)
+    expected = whole(network, np.pad(volume, [(0, 0), (1, 1), (1, 1)], "reflect")[:, None])[:, 0]
+    predicted = volproc.predict(volume, model=network, tile=40, activation="none")
+    np.testing.assert_allclose(predicted, expected, atol=1e-6)
+
+
 def test_the_halo_is_the_receptive_field_and_a_short_one_is_named():
     network = nn.Sequential(nn.Conv2d(1, 1, (3, 5), padding="same", dilation=(70, 2)), nn.ReLU())
     nn.init.constant_(network[0].bias, -1e6)  # dead, so that gradients would show nothing

@@ -104,7 +104,7 @@ def predict(
         plan = runner(target.image, chosen)
         for note in plan.notes:
             say(note)
-        device = engine.call(partial(resolve_device, how.device))
+        device = engine.call(partial(resolve_device, how.device), gpu=how.device != "cpu")
         identity = {
             "recipe": "predict",
             "dtype": stored_as,

@@ -95,7 +95,9 @@ def sample(
             if labels is not None and labels.any():  # Fiji cannot open an empty zip
                 counts[plane] = write_outlines(paths[plane].with_suffix(".zip"), [(None, labels)])
 
-        engine.map(_ReadPlane(chosen, blebs), picked, write)
+        engine.map(
+            _ReadPlane(chosen, blebs), picked, write, gpu=bool(blebs) and how.device != "cpu"
+        )
     return {
         "folder": str(folder),
         "planes": picked,
@@ -122,9 +124,8 @@ def _blebs(engine: Engine, model: Model, channel: Channel, device: str) -> Foreg
     from volproc.recipes.networks import plan_blebs
 
     plan = plan_blebs(model, channel.image, [channel.index])
-    predicted = plan.predict(
-        channel.image, engine.gather, engine.call(partial(resolve_device, device))
-    )
+    device = engine.call(partial(resolve_device, device), gpu=device != "cpu")
+    predicted = plan.predict(channel.image, engine.gather, device)
     return Opened(Above(Channel(predicted), model.card.threshold))
 
 

@@ -304,7 +304,7 @@ def _spline(nodes: np.ndarray) -> np.ndarray:
     from scipy.interpolate import CubicSpline
 
     nodes = nodes[(nodes != np.roll(nodes, 1, axis=0)).any(axis=1)]
-    if len(nodes) < 3 or not np.isfinite(nodes).all():
+    if len(nodes) < 3 or not (np.abs(nodes) <= 2 * MAX_COORDINATE_PX).all():
         return nodes
     closed = np.vstack([nodes, nodes[:1]])
     knots = np.append(0, np.sqrt(np.linalg.norm(np.diff(closed, axis=0), axis=1)).cumsum())

@@ -66,13 +66,31 @@ def measure_reach(attempt: Attempt, channels: int, probe: Shape, crop: Shape) ->
     return Reach(probe, crop, tuple(strides), tuple(halos))
 
 
+def least_cropped(attempt: Attempt, channels: int, reach: Reach) -> Reach:
+    """Prefer a size at which unpadded pooling drops no row: a dropped one shifts the output."""
+    best = reach.probe, reach.crop
+    for extra in range(1, max(reach.stride) if any(reach.crop) else 0):
+        probe = tuple(n + extra % step for n, step in zip(reach.probe, reach.stride, strict=True))
+        answer = attempt(noise(channels, probe))
+        crop = None if answer is None else crop_of(probe, answer.shape[1:])
+        if crop is not None and sum(crop) < sum(best[1]):
+            best = probe, crop
+    return reach if best[0] == reach.probe else measure_reach(attempt, channels, *best)
+
+
+def crop_of(given: Shape, answer: Shape) -> Shape | None:
+    """What an answer lacks on each side, or None if it is not the middle of what was given."""
+    lost = [a - b for a, b in zip(given, answer, strict=False)]
+    centred = len(given) == len(answer) and all(n >= 0 and n % 2 == 0 for n in lost)
+    return tuple(n // 2 for n in lost) if centred else None
+
+
 def _longer(channels: int, probe: Shape, axis: int, extension: int) -> np.ndarray:
     return noise(channels, tuple(n + extension * (i == axis) for i, n in enumerate(probe)))
 
 
 def _fits(given: np.ndarray, answer: np.ndarray | None, crop: Shape) -> bool:
-    expected = tuple(n - 2 * lost for n, lost in zip(given.shape[1:], crop, strict=True))
-    return answer is not None and answer.shape[1:] == expected
+    return answer is not None and crop_of(given.shape[1:], answer.shape[1:]) == crop
 
 
 def _size_steps(attempt: Attempt, channels: int, probe: Shape, crop: Shape) -> Shape:

@@ -7,13 +7,13 @@ import torch
 
 from volproc.kernels.reach import Reach
 from volproc.models.blebnet import BlebModel
-from volproc.models.device import use_one_thread
+from volproc.models.device import task_device
 from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model
 from volproc.models.weights import build_network
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _network(model: Model, device: str) -> FastBlebNet:
     return FastBlebNet(build_network(model, BlebModel).network, device)
 
@@ -26,5 +26,5 @@ def bleb_reach(model: Model) -> Reach:
 
 def bleb_probabilities(model: Model, tile: np.ndarray, device: str) -> np.ndarray:
     """Map a (1, y, x) tile to the probabilities inside its halo."""
-    use_one_thread()
+    device = task_device(device)
     return _network(model, device)(torch.from_numpy(tile).to(device)).sigmoid().cpu().numpy()

@@ -22,8 +22,8 @@ from torch import nn
 from volproc.errors import VolprocError
 from volproc.grid import Shape
 from volproc.io.fingerprint import digest
-from volproc.kernels.reach import Reach, measure_reach, noise, probe_shapes
-from volproc.models.device import use_one_thread
+from volproc.kernels.reach import Reach, crop_of, least_cropped, measure_reach, noise, probe_shapes
+from volproc.models.device import task_device
 
 Normalise = Callable[[np.ndarray], np.ndarray]
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -118,7 +118,7 @@ class OwnNetwork:
             return ACTIVATIONS[self.activation](output.float()).cpu().numpy()
 
     def in_task(self, tile: np.ndarray, device: str) -> np.ndarray:
-        use_one_thread()
+        device = task_device(device)
         try:
             return self(tile, device)
         except Exception as error:
@@ -145,12 +145,11 @@ class OwnNetwork:
                 problem = repr(error) if shape == tile or not problem else problem
                 continue
             problem = f"for {shape} it gave {answer.shape[1:]}, which is not on the same grid"
-            lost = [a - b for a, b in zip(shape, answer.shape[1:], strict=False)]
-            if answer.ndim == dimensions + 1 and all(n >= 0 and n % 2 == 0 for n in lost):
-                reach = measure_reach(self._attempt, channels, shape, tuple(n // 2 for n in lost))
-                if reach.fixed and any(lost):
+            if (crop := crop_of(shape, answer.shape[1:])) is not None:
+                reach = measure_reach(self._attempt, channels, shape, crop)
+                if reach.fixed and any(crop):
                     break
-                return reach, len(answer)
+                return least_cropped(self._attempt, channels, reach), len(answer)
         given = f"(1, {channels}, {'z, ' * (dimensions == 3)}y, x)"
         raise VolprocError(
             f"The network does not work on tiles of {given}: {problem}. Check --channel and "
