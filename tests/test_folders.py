@@ -18,11 +18,16 @@ def test_planes_are_in_numeric_order_and_strays_ignored(tmp_path):
     assert_reads_as(tmp_path, values)
 
 
-def test_a_projection_beside_the_planes_is_left_out_with_a_warning(tmp_path):
+def test_a_projection_beside_the_planes_is_left_out_with_a_warning(tmp_path, caplog):
     values = noise(5, 8, 9)
     write_stack(write_planes(tmp_path, values) / "MAX.tif", values.max(axis=0))
-    with pytest.warns(UserWarning, match=r"MAX\.tif"):
-        assert_reads_as(tmp_path, values)
+    assert_reads_as(tmp_path, values)
+    assert "MAX.tif" in caplog.text
+
+
+def test_planes_may_keep_the_header_of_the_stack_they_came_from(tmp_path):
+    values, header = noise(3, 30, 40), "ImageJ=1.54\nimages=3\nslices=3\n"
+    assert_reads_as(write_planes(tmp_path, values, description=header, metadata=None), values)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -86,8 +86,13 @@ def without_previews(folder: Path, entries: list[Entry]) -> list[Entry]:
     if not all(_is_plane(path, formats.open_file) for path in lone):
         return entries
     listed = ", ".join(path.name for path in lone[:5])
-    warnings.warn(f"Left out of {folder}, not being named like its planes: {listed}", stacklevel=1)
+    _warn_once(f"Left out of {folder}, not being named like its planes: {listed}")
     return sets
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def lavision_set(path: Path) -> list[Entry] | None:

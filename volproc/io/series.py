@@ -220,6 +220,8 @@ class SeriesImage(Image):
         self.series = series = _label_axes(series, axes)
         self.name = series.name
         grain = dict(zip(series.axes, series.grain, strict=True))
+        if series.files and grain["X"] == 1:  # part of a row costs a disk as much as all of it
+            grain["X"] = series.size("X")
         self.grain = tuple(grain.get(axis, 1) for axis in "TZYX")
         channels = series.size("CS")
         if channels > MAX_CHANNELS:

@@ -55,7 +55,9 @@ def _parse(path: Path, file_stamp: Stamp, *, alone: bool) -> _File:
         if tiff.pages.first.is_ome:
             tiff.is_imagej = tiff.is_mmstack = False
         found = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
-        if tiff.is_imagej and found[0].kind == "generic":
+        # Some tools copy a stack's header into each plane that they cut from it.
+        is_cut_plane = alone and len(tiff.pages) == 1 and file_stamp[0] < 2 * found[0].nbytes
+        if tiff.is_imagej and found[0].kind == "generic" and not is_cut_plane:
             raise damaged(path, "it is too short for the planes that its ImageJ header lists")
         if found[0].kind not in ("imagej", "shaped") or found[0].dataoffset is None:
             check_last_page(tiff, path)
