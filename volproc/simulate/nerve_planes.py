@@ -16,8 +16,8 @@ SIZE_PX = 192
 _SHAPE = (SIZE_PX, SIZE_PX)
 _Y, _X = np.indices(_SHAPE, np.float32) - SIZE_PX / 2
 _KINDS = {"nerve": 0.52, "axons": 0.34, "plain": 0.14}
-_MIN_PEAK_TO_CLUTTER = 12.0
-_FAINTEST = {"nerve": (0.55, 0.8), "axons": (0.3, 3.2), "plain": (0.15, 0.8)}
+_MIN_PEAK_TO_CLUTTER = 10.5
+_FAINTEST = {"nerve": (0.55, 0.8), "axons": (0.3, 3.3), "plain": (0.15, 0.8)}
 """A bleb's least peak: over the tissue's brightness there, and over the spread of intensities."""
 
 
@@ -219,8 +219,9 @@ class _Plane:
             radii = short * self.between(1, 2.5 if fibrous else 2), short
             angle, at = self.direction(y, x, aligned=True), (int(y), int(x))
             window, distances = marks.spot_distances(_SHAPE, (y, x), radii, angle, 3)
-            peak = rng.uniform(0.2, 0.8) * self.faintest(at, spread) * self.free[at]
-            self.image[window] += peak * marks.spot_profile(distances, 1)
+            share, sharpness = (0.6, 1.0) if fibrous else (0.9, self.between(1, 2))
+            peak = rng.uniform(0.2, share) * self.faintest(at, spread) * self.free[at]
+            self.image[window] += peak * marks.spot_profile(distances, sharpness)
 
     def add_stripes(self) -> None:
         rng = self.rng
@@ -252,14 +253,15 @@ class _Plane:
             clutter = 1.5 * np.median(np.abs(bands[1.8 if short < 4 else 3.5][near]))
             faintest = max(
                 _MIN_PEAK_TO_CLUTTER * clutter / self.light[at],
-                self.faintest(at, spread) * (0.5 if sharpness > 2 and self.kind == "axons" else 1),
+                self.faintest(at, spread) * (0.65 if sharpness > 1.3 and fibrous else 1),
                 0.7 * (self.image[window][distances <= 1].max() - self.level[at]),
             )
             if rng.random() < 0.4:  # few real blebs are true ellipses
                 distances = distances * np.exp(0.2 * self.field(short)[window])
-            peak = faintest * self.between(1, brightest, 1.6)
+            peak = faintest * self.between(1, brightest, 1.8)
             self.image[window] += peak * marks.spot_profile(distances, sharpness)
-            self.blebs[window] |= distances <= 1
+            # The smallest are outlined a little wide, so that they survive the rules.
+            self.blebs[window] |= distances <= max(1, 3.8 / short)
             if rng.random() < (0.6 if fibrous else 0.2):  # the axon that it swells from
                 axon = (long * rng.uniform(2, 5), rng.uniform(0.9, 1.6))
                 window, distances = marks.spot_distances(_SHAPE, (y, x), axon, angle, 3)

@@ -26,7 +26,7 @@ from volproc.training.checkpoint import Checkpoint
 from volproc.training.loop import fit
 
 ARCHITECTURE = {"widths": (10, 20, 30), "scout_widths": (8, 16, 16, 16)}
-STEPS = 14_000
+STEPS = 16_000
 SEED = 0
 _BATCH = 8
 _STEPS_PER_PLANE = 3
