@@ -18,6 +18,7 @@ from volproc.io.store import check_name
 from volproc.models.file import Model
 from volproc.ops.target import Reading, Target
 from volproc.recipes import recipe_module
+from volproc.recipes.needs import refuse_what_cannot_fit
 from volproc.recipes.parameters import Pipeline, read_recipe
 from volproc.recipes.request import Order, Request, require_model
 
@@ -116,6 +117,7 @@ def carry_out(
             regions = None
             if restricted:
                 regions = open_regions(target.image, region, mask)
+            refuse_what_cannot_fit(order, target, engine)
             return module.run(Request(order, target, engine, regions))
 
         return for_each(source, members, output, reading, ngff, run_one)

@@ -216,21 +216,28 @@ def open_planes(runs: Runs) -> Runs:
     return covered(raster, [widened(eroded, 1), *rows_beside(eroded)], 1)
 
 
-def touching(runs: Runs, connectivity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of runs that touch and have the same value, as two arrays of indices."""
+def touching(runs: Runs, connectivity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Batches of the pairs of runs that touch and have one value, as (later, earlier) indices."""
+    several_values = len(runs) and runs.value.min() != runs.value.max()
+    for later, earlier in _neighbours(runs, connectivity):
+        same = runs.value[later] == runs.value[earlier] if several_values else slice(None)
+        yield later[same], earlier[same]
+
+
+def _neighbours(runs: Runs, connectivity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     abutting = np.flatnonzero(runs.stop[:-1] == runs.start[1:])
-    later, earlier = [abutting + 1], [abutting]
+    yield abutting + 1, abutting
     for z_step, y_step, reach in NEIGHBOUR_ROWS[connectivity]:
         shift = int(runs.raster.keys((0, z_step, y_step, 0)))
-        first = np.searchsorted(runs.stop, runs.start + (shift - reach), "right")
-        count = np.searchsorted(runs.start, runs.stop + (shift + reach), "left") - first
-        later.append(np.repeat(np.arange(len(runs)), count))
-        earlier.append(expand_ranges(first, count))
-    one, other = np.concatenate(later), np.concatenate(earlier)
-    if len(runs) and runs.value.min() != runs.value.max():
-        same = runs.value[one] == runs.value[other]
-        return one[same], other[same]
-    return one, other
+        first = _count_below(runs.stop, runs.start + (shift - reach + 1))
+        count = _count_below(runs.start, runs.stop + (shift + reach)) - first
+        yield np.repeat(np.arange(len(runs)), count), expand_ranges(first, count)
+
+
+def _count_below(keys: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """`np.searchsorted` for sorted limits. A stable sort merges the two in linear time."""
+    order = np.argsort(np.concatenate([limits, keys]), kind="stable")
+    return np.flatnonzero(order < len(limits)) - np.arange(len(limits))
 
 
 def first_of_component(count: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -246,4 +253,21 @@ def first_of_component(count: int, one: np.ndarray, other: np.ndarray) -> np.nda
 
 def name_objects(runs: Runs, connectivity: int) -> np.ndarray:
     """For each run, the key of its object's first voxel."""
-    return runs.start[first_of_component(len(runs), *touching(runs, connectivity))]
+    root = np.arange(len(runs))
+    left_over = []
+    for later, earlier in touching(runs, connectivity):
+        # Hanging each root on one earlier neighbour settles nearly all pairs, and is far quicker
+        # than a graph of them.
+        one, other = _apart(root, later, earlier)
+        root[np.maximum(one, other)] = np.minimum(one, other)
+        while len(one) and not np.array_equal(higher := root[root], root):
+            root = higher
+        left_over.append(_apart(root, one, other))
+    one, other = (root[np.concatenate(ends)] for ends in zip(*left_over, strict=True))
+    return runs.start[first_of_component(len(runs), one, other)[root]]
+
+
+def _apart(root: np.ndarray, one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    one, other = root[one], root[other]
+    apart = np.flatnonzero(one != other)
+    return one[apart], other[apart]

@@ -153,7 +153,8 @@ class _LinkBlock:
             faces.append(runs.clip(near))
             names.append(runs.with_values(border["names"]["fragment"]).clip(near))
         name = Runs.merged(names).value
-        one, other = (name[end] for end in touching(Runs.merged(faces), self.connectivity))
+        ends = zip(*touching(Runs.merged(faces), self.connectivity), strict=True)
+        one, other = (name[np.concatenate(end)] for end in ends)
         one, other = one[one != other], other[one != other]
         order = np.lexsort((one, other))
         pairs = np.stack([one[order], other[order]])

@@ -40,7 +40,7 @@ def _summarise(channel: Channel, box: Box) -> np.ndarray:
     return summarise_cells(read_sample(channel, box))
 
 
-def _spread_out(grid: BlockGrid, count: int) -> list[Box]:
+def spread_out(grid: BlockGrid, count: int) -> list[Box]:
     """Blocks in an order of which every beginning is spread evenly through the volume."""
     steps = 1.1673039782614187 ** -np.arange(1, 5)  # the golden ratio's kin in four dimensions
     cells = (0.5 + np.arange(8 * count)[:, None] * steps) % 1 * grid.counts
@@ -51,7 +51,7 @@ def _spread_out(grid: BlockGrid, count: int) -> list[Box]:
 def survey_tissue(channel: Channel, gather: Gather | None = None) -> Survey:
     """Sample more and more of the volume, until there is enough tissue to measure."""
     gather = gather or (lambda function, items: list(map(function, items)))
-    boxes = _spread_out(BlockGrid(channel.shape, _BOX), _MAX_BOXES)
+    boxes = spread_out(BlockGrid(channel.shape, _BOX), _MAX_BOXES)
     samples: list[np.ndarray] = []
     while True:
         more = boxes[len(samples) : max(2 * len(samples), _FIRST_BOXES)]

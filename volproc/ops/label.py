@@ -15,7 +15,7 @@ from volproc.engine.stage import Outcome
 from volproc.grid import BlockGrid, Box, round_up
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
-from volproc.io.omezarr import ZarrImage
+from volproc.io.omezarr import ZarrImage, open_zarr
 from volproc.io.pyramid import pyramid_of
 from volproc.io.regions import Regions
 from volproc.io.store import REJECTED_SUFFIX
@@ -121,6 +121,9 @@ def write_label_image(
     **stage_options: Any,
 ) -> None:
     """Write ids up to `count` with the levels of `image`. `paint` makes the task for level 0."""
+    if isinstance(image, ZarrImage) and "multiscales" in job.store.group.ome():
+        own = open_zarr(job.store.location)  # labels of a prediction line up with the store's image
+        image = own if own.info.shape == grid.shape and own.location != image.location else image
     group, pyramid = job.store.labels(job.name), pyramid_of(image)
     dtype = np.promote_types(np.min_scalar_type(count), np.uint16)
     chunk = dividing_chunk(grid.block, default_chunk(grid.block))

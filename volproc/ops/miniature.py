@@ -11,7 +11,7 @@ import numpy as np
 from volproc.grid import BlockGrid, Box, Shape, round_up
 from volproc.io.image import Image
 from volproc.ops.foreground import Regions
-from volproc.ops.intensity import _spread_out
+from volproc.ops.intensity import spread_out
 
 _PIECE_SIDE_PX = (512, 2048)
 _PIECE_PLANES = (4, 16)
@@ -57,7 +57,7 @@ class Sampler:
         self._image, info = image, image.info
         grid = BlockGrid(info.shape, piece)
         self._axis = 1 if info.shape[1] > 1 else 0 if info.shape[0] > 1 else 2
-        boxes = _spread_out(grid, _CANDIDATES)
+        boxes = spread_out(grid, _CANDIDATES)
         inside = [box for box in boxes if regions is None or regions.touches(box)] or boxes[:1]
         self.share = len(inside) / len(boxes)
         """Of the image, that lies in the regions."""

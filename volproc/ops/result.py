@@ -68,6 +68,7 @@ class Volume:
         return {"store": self.image.name, **{name: getattr(self, name) for name in names}}
 
     def to_dask(self) -> dask.array.Array:
+        """The same voxels as a Dask array."""
         import dask.array
 
         grain = self.image.info.on_axes(self.image.grain, 1)
@@ -109,6 +110,7 @@ class Result:
 
     @property
     def count(self) -> int:
+        """How many objects were kept."""
         return self.record["summary"]["count"]
 
     @property
@@ -122,11 +124,10 @@ class Result:
 
     @property
     def labels(self) -> Volume:
+        """The label image, without a channel axis."""
         if not self.record["labels"]:
             raise VolprocError(f"The result {self.name!r} has no label image.")
-        image = open_zarr(
-            self.store.labels(self.name).location, axes=self.record["identity"]["axes"]
-        )
+        image = open_zarr(self.store.labels(self.name).location)
         image.info = replace(image.info, axes=image.info.axes.replace("C", ""))
         return Volume(image, keep=self.keep)
 
@@ -141,6 +142,7 @@ class Result:
         return self.read_table(self.name + REJECTED_SUFFIX)
 
     def read_table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+        """Any table of the store, by name."""
         from volproc.io.tables import read_table
 
         return read_table(self.store.table(name), columns)

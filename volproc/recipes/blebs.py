@@ -11,7 +11,7 @@ from volproc.grid import Box, Shape
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel
 from volproc.io.regions import Regions
-from volproc.ops.bleb_mask import choose_device, predict_blebs
+from volproc.ops.bleb_mask import predict_blebs
 from volproc.ops.foreground import Foreground, Opened
 from volproc.ops.label import label_objects
 from volproc.ops.resample import OnGrid, Resampled, rescaled_box
@@ -62,8 +62,6 @@ def run(request: Request) -> Result:
         )
 
     used = {"threshold": threshold, "opening": given.opening, "network_plane_px": plane}
-    if (device := request.order.compute.device).startswith("cuda"):  # refuse it before ingesting
-        request.engine.call(partial(choose_device, device), gpu=True)
     return request.make(work, parameters=asdict(rules) | used)
 
 
