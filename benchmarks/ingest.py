@@ -2,6 +2,7 @@
 
 python benchmarks/ingest.py prepare FOLDER    write a simulated nerve in each format (6 GB)
 python benchmarks/ingest.py peers FOLDER      256 × 2048 × 2048 TIFF planes, beside the peers
+python benchmarks/ingest.py repeat FOLDER     the same, eight more times, without the peers
 python benchmarks/ingest.py formats FOLDER    64 of those planes, from all that is in FOLDER/formats
 """
 
@@ -24,7 +25,8 @@ from volproc.grid import Box
 SHAPE = (256, 2048, 2048)
 SAMPLE = slice(96, 160)
 PEERS = ("ome-zarr-py", "ome-zarr-py-nearest", "ngff-zarr")
-VOLPROC = str(Path(sys.executable).with_name("volproc"))
+INGEST = [str(Path(sys.executable).with_name("volproc")), "ingest"]
+OURS = ("volproc", INGEST)
 
 
 def write_planes(folder: Path) -> None:
@@ -126,28 +128,33 @@ def measure(command: list[str], source: Path, store: Path) -> tuple[float, float
     return ended - start, synced - start, size
 
 
+def time_planes(folder: Path, commands: list[tuple[str, list[str]]]) -> None:
+    print("| program | s | s, until on disk | MB |\n|---|---|---|---|")
+    for name, command in commands:
+        ended, synced, size = measure(command, folder / "planes", folder / "timed.ome.zarr")
+        print(f"| {name} | {ended:.2f} | {synced:.2f} | {size / 1e6:,.0f} |", flush=True)
+
+
 def peers(folder: Path) -> None:
     script = str(Path(__file__).with_name("ingest_peers.py"))
-    print("| program | s | s, until on disk | MB |\n|---|---|---|---|")
     for peer in PEERS:
-        for name, command in [
-            ("volproc", [VOLPROC, "ingest"]),
-            (peer, [sys.executable, script, peer]),
-        ]:
-            ended, synced, size = measure(command, folder / "planes", folder / "timed.ome.zarr")
-            print(f"| {name} | {ended:.2f} | {synced:.2f} | {size / 1e6:,.0f} |", flush=True)
+        time_planes(folder, [OURS, (peer, [sys.executable, script, peer])])
+
+
+def repeat(folder: Path) -> None:
+    time_planes(folder, [OURS] * 8)
 
 
 def formats(folder: Path) -> None:
     print("| source | s | Mvox/s |\n|---|---|---|")
     for source in sorted((folder / "formats").iterdir()):
-        ended, _, _ = measure([VOLPROC, "ingest"], source, folder / "timed.ome.zarr")
+        ended, _, _ = measure(INGEST, source, folder / "timed.ome.zarr")
         voxels = math.prod(volproc.info(source)["shape"])
         print(f"| {source.name} | {ended:.2f} | {voxels / ended / 1e6:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
-    steps = {"prepare": prepare, "peers": peers, "formats": formats}
+    steps = {"prepare": prepare, "peers": peers, "repeat": repeat, "formats": formats}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -314,6 +314,8 @@ def test_a_new_image_needs_overwrite_and_withdraws_the_old_results(tmp_path):
     other = noise(3, 8, 9, seed=1)
     with pytest.raises(VolprocError, match="--overwrite"):
         volproc.ingest(other, store)
+    with pytest.raises(VolprocError, match="new store"):
+        volproc.ingest(other, store, ngff="0.4", overwrite=True)
     volproc.ingest(other, store, overwrite=True)
     found = volproc.info(store)
     assert (found["labels"], found["tables"], found["results"]) == ([], [], {})

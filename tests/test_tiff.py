@@ -84,6 +84,17 @@ def test_hyperstacks_keep_their_axes(tmp_path, kind, axes):
     assert_reads_as(path, values)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the file would not be sparse")
+def test_an_imagej_stack_over_four_gigabytes_has_every_plane(tmp_path):
+    options = {"imagej": True, "truncate": True, "metadata": {"axes": "ZYX"}, "byteorder": ">"}
+    stack = tifffile.memmap(tmp_path / "a.tif", shape=(600, 2048, 2048), dtype=">u2", **options)
+    stack[-1, -1, -3:] = 1, 2, 3
+    stack.flush()
+    image = open_image(tmp_path / "a.tif")
+    assert image.info.shape == (1, 600, 2048, 2048)
+    assert image.read(Box((0, 599, 2047, 2045), image.info.shape), 0).ravel().tolist() == [1, 2, 3]
+
+
 def test_unnamed_axes_must_be_named(tmp_path):
     values = noise(5, 2, 8, 9)
     path = write_stack(tmp_path / "a.tif", values)

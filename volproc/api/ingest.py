@@ -10,7 +10,7 @@ from volproc.errors import VolprocError
 from volproc.io.omezarr import Place, ZarrImage
 from volproc.ops.ingest import ingest_image
 from volproc.ops.result import Volume
-from volproc.ops.target import Reading, Target
+from volproc.ops.target import Reading, Target, zarr_format_of
 
 
 def ingest(
@@ -38,6 +38,8 @@ def ingest(
                 raise VolprocError(
                     f"{image.name} cannot be ingested into itself. Give a new store."
                 )
+            if zarr_format_of(ngff) < store.group.zarr_format:
+                raise VolprocError(f"{store.location} is OME-Zarr 0.5. Give a new store for 0.4.")
             return Volume(ingest_image(engine, options, image, store), store)
 
         members = members_of(source, output, reading)

@@ -170,8 +170,10 @@ def _open_multiscale(group: ZarrGroup, axes: str | None) -> ZarrImage:
     ome = group.ome(attributes)
     multiscale = ome["multiscales"][0]
     # Before 0.4, axes were bare names or left out.
-    stated = [{"name": a} if isinstance(a, str) else a for a in multiscale.get("axes", "tczyx")]
-    letters = "".join(_AXES_BY_TYPE.get(a.get("type"), a["name"].upper()) for a in stated)
+    stated: list[Any] = [
+        {"name": a} if isinstance(a, str) else a for a in multiscale.get("axes", "tczyx")
+    ]
+    letters = "".join(_AXES_BY_TYPE.get(a.get("type")) or a["name"].upper() for a in stated)
     letters = _checked_axes(axes or letters, len(stated), group.location)
     levels = []
     for dataset in multiscale["datasets"]:

@@ -71,7 +71,7 @@ class ZarrArray:
 
     @property
     def chunk(self) -> Shape:
-        return self.tzyx(self._array.chunk_layout.read_chunk.shape)
+        return self.tzyx(self._array.chunk_layout.read_chunk.shape or self._array.shape)
 
     def tzyx(self, values: Sequence[Any], missing: Any = 1) -> tuple:
         """Rearrange a value for each stored dimension as (t, z, y, x)."""
@@ -132,7 +132,7 @@ class NewArray:
         return self._files(array, metadata=False)
 
     def _files(self, array: ts.TensorStore, *, metadata: bool) -> Files:
-        memory = array.kvstore
+        memory: Any = array.kvstore
         return {
             f"{self.location}/{key.decode()}": memory.read(key).result().value
             for key in memory.list().result()

@@ -22,7 +22,7 @@ from volproc.io.omezarr import Level, ZarrImage, open_zarr
 from volproc.io.pyramid import Pyramid, plan_pyramid
 from volproc.io.series import SeriesImage
 from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, Store
-from volproc.io.zarr_array import FAST_BLOSC, SMALL_BLOSC, Blosc, NewArray, dividing_chunk
+from volproc.io.zarr_array import FAST_BLOSC, SMALL_BLOSC, Blosc, Files, NewArray, dividing_chunk
 from volproc.kernels.downsample import halve
 from volproc.ops.pyramid import (
     array_stage,
@@ -51,7 +51,7 @@ class _Copy:
     durable: bool
 
     def __call__(self, box: Box) -> Outcome:
-        files = {}
+        files: Files = {}
         for channel, values in enumerate(self.image.read_channels(box)):
             files |= self.array.encode([(box, values)], channel)
             if self.halved:
@@ -80,7 +80,7 @@ def ingest_layout(
         unit = tuple(map(round_up, grain, chunk))
     block = default_block(info.shape, unit, _BLOCK_BYTES // voxel_bytes)
     sides = dividing_chunk(
-        tuple(map(ceil_div, block[2:], chunk[2:])), [_SHARD_SIDE_PX // n for n in chunk[2:]]
+        tuple(map(ceil_div, block[2:], chunk[2:])), tuple(_SHARD_SIDE_PX // n for n in chunk[2:])
     )
     return block, (*block[:2], *(a * b for a, b in zip(sides, chunk[2:], strict=True))), chunk
 

@@ -13,7 +13,7 @@ from volproc.engine.records import StageRecords
 from volproc.engine.stage import Outcome, Stage
 from volproc.grid import BlockGrid, Box, Shape, fit_block
 from volproc.io.fingerprint import digest
-from volproc.io.zarr_array import NewArray, ZarrArray
+from volproc.io.zarr_array import Files, NewArray, ZarrArray
 from volproc.kernels.downsample import halve
 
 _MIN_BLOCK_VOXELS, _MAX_BLOCK_VOXELS = 2**20, 2**23
@@ -61,7 +61,7 @@ class _Average:
     def __call__(self, box: Box) -> Outcome:
         shape = self.finer.shape
         factors = halving_factors(shape, self.level.shape)
-        files = {}
+        files: Files = {}
         for channel in range(self.level.channels):
             values = halve(self.finer.read(box.scale(factors).clip(shape), channel), factors)
             files |= self.level.encode([(box, values)], channel)
