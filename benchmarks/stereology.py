@@ -166,7 +166,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", type=Path)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--folds", type=int, default=4)
     parser.add_argument("--animals", type=int, default=100)
     parser.add_argument("--stacks", type=int, nargs="+", default=[500, 1000, 2000])

@@ -2,10 +2,12 @@
 
 import json
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from distributed import Client
 from stacks import disc_labels, disc_model, disc_pixels, write_planes, write_stack
 
 import volproc
@@ -151,11 +153,18 @@ def _lose_last_plane(path):
     write_planes(path.with_suffix(""), COUNTED)[4].unlink()
 
 
+def _lose_all_planes_but_one(path):
+    path.unlink()
+    for plane in write_planes(path.with_suffix(""), COUNTED)[1:]:
+        plane.unlink()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (_lose_middle_plane, "a plane is missing"),
         (_lose_last_plane, "has 4 planes"),
+        (_lose_all_planes_but_one, "has 1 plane,"),
         (lambda path: write_stack(path, COUNTED, (5, 64, 60)), "5 planes of 60×64 px, and most"),
         (lambda path: write_stack(path, COUNTED, (6, 64, 64)), "6 planes of 64×64 px, and most"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "Cannot read"),
@@ -183,6 +192,19 @@ def test_deleting_a_failed_stack_does_not_mend_it(count, tree):
     assert "is gone" in count().summary["failed"]["m1/section9/stack1"]
     path.write_bytes(good)
     assert estimates(count())[0] == pytest.approx(12 * PER_COUNT)
+
+
+def test_an_overview_picture_is_no_stack(count, tree):
+    cv2.imwrite(str(tree / "m1/overview.png"), disc_pixels([])[0])
+    assert estimates(count()) == pytest.approx([12 * PER_COUNT] * 2)
+
+
+def test_one_animals_folder_is_a_study_and_a_dask_client_gives_the_same(count, tree, model):
+    with Client(processes=False, n_workers=1, dashboard_address=None):
+        alone = volproc.run(
+            "best-focus", tree / "m1", tree.parent / "alone", model=model, parameters=DESIGN
+        )
+    assert alone.summary["animals"] == count().summary["animals"][:1]
 
 
 def test_a_missing_section_is_pointed_out(count, tree):

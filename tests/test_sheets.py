@@ -25,6 +25,7 @@ def thicknesses(path):
         "\ufeffAnimal;Thickness (µm)\r\nm1;20,5\r\n;\r\nm2;\r\n",
         "sep=;\nStudy of 2026, by animal\n\nANIMAL;thicknessUm;notes\nm1;20.5;a, b\nm2\n",
         'animal, thickness um,,\n m1 ,"20,5",,\n\nm2,,,',
+        '"","animal","thickness_um"\n"1","m1",20.5\n"2","m2",NA\n',
         "thickness_um\tanimal\r2.05e1\tm1\r\tm2\r",
     ],
 )
@@ -67,7 +68,7 @@ def plan(tmp_path, rows):
 
 
 def test_the_most_specific_row_wins(tmp_path):
-    made = plan(tmp_path, "M1,2,stack2.tif,3\nm1,section 02,,2\nold/m1,,,1\nm2,1,1,,yes\nm9,,,5")
+    made = plan(tmp_path, "M1,2.0,stack2.tif,3\nm1,section 02,,2\nold/m1,,,1\nm2,1,1,,yes\nm9,,,5")
     assert [design.thickness_um for design in made.designs.values()] == [1, 1, 2, 3, 9, 9, 9, 9]
     assert made.excluded == {"young/m2/Section 01/stack1"}
     assert len(made.notes) == 1 and "line 6: no stack is at m9" in made.notes[0]

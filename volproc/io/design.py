@@ -1,6 +1,7 @@
 """The sampling design of a stereological study, from parameters and a sample sheet."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
@@ -100,8 +101,10 @@ def _values(row: Row) -> dict[str, Any]:
 
 
 def _key(text: str) -> str:
-    """Spreadsheets turn 007 into 7."""
-    return text.lstrip("0") or "0" if text.isdecimal() else _bare(text).casefold()
+    """Spreadsheets turn 007 into 7, pandas turns 7 into 7.0, and macOS splits accents off."""
+    if whole := re.fullmatch(r"0*(\d+)([.,]0+)?", text):
+        return whole[1]
+    return unicodedata.normalize("NFC", _bare(text)).casefold()
 
 
 def _bare(name: str) -> str:

@@ -34,8 +34,8 @@ class Finding(Site, frozen=True):
 
     def neurons(self) -> list[Neuron]:
         return [
-            Neuron(plane, np.frombuffer(outline, _COORDINATE).reshape(-1, 2), *measures)
-            for plane, outline, *measures in self.packed
+            Neuron(plane, np.frombuffer(outline, _COORDINATE).reshape(-1, 2), area_px, y, x)
+            for plane, outline, area_px, y, x in self.packed
         ]
 
 

@@ -92,6 +92,8 @@ def read_sheet(
                 f"and put quotes round a cell that holds {delimiter!r}."
             )
         filled = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+        # R writes NA in an empty cell.
+        filled = {name: cell for name, cell in filled.items() if cell != "NA" or name in required}
         if missing := [name for name in required if name not in filled]:
             raise VolprocError(f"{where} has no {missing[0]}. Fill it in, or delete the row.")
         rows.append(Row(where, filled, mark))

@@ -1,6 +1,7 @@
 """Brightfield z-stacks in a tree of animal/section/stack."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,19 +44,38 @@ def place_stacks(members: Iterable[Member], folder_name: str) -> list[Stack]:
     Folders above the animal, such as a group, become part of its name. With a single level of
     folders, they are the sections of one animal if all are named like "Section 3", or else animals.
     """
-    paths = []
-    for member in (part for whole in members for part in _positions(whole)):
-        parts = member.name.split("/")
-        if len(parts) > 2 and parts[-1].casefold() == "stack":  # as Stereologer saves its planes
-            parts.pop()
-        paths.append((parts, member))
-    one_animal = all(len(p) == 1 or (len(p) == 2 and _SECTION.fullmatch(p[0])) for p, _ in paths)
+    found = [(_path_of(part), part) for member in members for part in _positions(member)]
+    holders = Counter(path[:-1] for path, _ in found)
+    sections = {path[:-1] for path, member in found if not _is_picture(member)}
+    placed = []
+    for path, member in found:
+        folders = path[:-1]
+        # All that is left of a folder of planes may be one file. It still belongs to its section.
+        if len(folders) > 2 and holders[folders] == 1 and folders[:-1] in sections:
+            folders = folders[:-1]
+        elif _is_picture(member):
+            continue  # a lone picture, such as an overview, is no stack
+        placed.append((folders, path[-1] if len(folders) + 1 == len(path) else path[-2], member))
+    if not placed:
+        raise VolprocError(f"{folder_name} holds single pictures, and no z-stack.")
+    one_animal = all(not f or (len(f) == 1 and _SECTION.fullmatch(f[0])) for f, _, _ in placed)
     stacks = []
-    for parts, member in paths:
-        folders = [folder_name, *parts[:-1]] if one_animal or len(parts) == 1 else parts[:-1]
-        *animal, section = folders if len(folders) > 1 else (*folders, "")
-        stacks.append(Stack("/".join(parts), "/".join(animal), section, member))
+    for folders, name, member in placed:
+        above = (folder_name, *folders) if one_animal or not folders else folders
+        *animal, section = above if len(above) > 1 else (*above, "")
+        stacks.append(Stack("/".join((*folders, name)), "/".join(animal), section, member))
     return stacks
+
+
+def _path_of(member: Member) -> tuple[str, ...]:
+    parts = tuple(member.name.split("/"))
+    # The MIMO authors' microscope keeps a stack's planes in a further folder, named Stack.
+    inner = parts[-1].casefold() == "stack" and "".join(parts[-2:-1]).casefold().startswith("stack")
+    return parts[:-1] if inner else parts
+
+
+def _is_picture(member: Member) -> bool:
+    return str(member.source).lower().endswith((".png", ".jpg", ".jpeg", ".bmp"))
 
 
 def _positions(member: Member) -> list[Member]:

@@ -57,9 +57,7 @@ def relative_grey(
     rows, columns = -(-height // binning), -(-width // binning)
     grey = np.empty((planes, rows, columns), np.float32)
     for z in range(planes):
-        plane = np.multiply(channels[0][z], weights[0], dtype=np.float32)
-        for channel, weight in zip(channels[1:], weights[1:], strict=True):
-            plane += np.multiply(channel[z], weight, dtype=np.float32)
+        plane = _mix([channel[z] for channel in channels], weights)
         if height % binning or width % binning:
             plane = np.pad(plane, [(0, -height % binning), (0, -width % binning)], "edge")
         grey[z] = cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA)
@@ -67,6 +65,15 @@ def relative_grey(
     rank = len(sample) * 9 // 10
     grey /= max(np.partition(sample, rank)[rank], np.finfo(np.float32).eps)
     return grey
+
+
+def _mix(planes: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    if len(planes) == 1 or planes[0].dtype not in (np.uint8, np.uint16):
+        planes = [plane.astype(np.float32) for plane in planes]
+    mixed, weight = planes[0], weights[0]
+    for plane, own_weight in zip(planes[1:], weights[1:], strict=True):
+        mixed, weight = cv2.addWeighted(mixed, weight, plane, own_weight, 0, dtype=cv2.CV_32F), 1
+    return mixed
 
 
 @dataclass(frozen=True)

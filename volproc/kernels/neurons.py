@@ -100,7 +100,7 @@ class _Blob:
         if top >= bottom or left >= right:
             return 0
         shared = (top, left, bottom, right)
-        return np.count_nonzero(self.view(*shared) & other.view(*shared))
+        return int(np.count_nonzero(self.view(*shared) & other.view(*shared)))
 
     def absorb(self, other: _Blob) -> None:
         top, left = min(self.top, other.top), min(self.left, other.left)
@@ -109,7 +109,8 @@ class _Blob:
         for part in (self, other):
             rows = slice(part.top - top, part.bottom - top)
             mask[rows, part.left - left : part.right - left] |= part.mask
-        self.top, self.left, self.mask, self.area_px = top, left, mask, np.count_nonzero(mask)
+        self.top, self.left, self.mask = top, left, mask
+        self.area_px = int(np.count_nonzero(mask))
 
 
 def find_neurons(probabilities: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:

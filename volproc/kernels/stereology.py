@@ -24,7 +24,8 @@ class Frame:
         >>> Frame.centred(256, 256)
         Frame(top=64, left=64, bottom=192, right=192)
         """
-        side_px = side_px or max(round(math.sqrt(height * width) / 2), 1)
+        quarter_px = round(math.sqrt(height * width) / 2)
+        side_px = side_px or max(min(quarter_px, min(height, width) * 3 // 4), 1)  # fits a strip
         top, left = (height - side_px) // 2, (width - side_px) // 2
         return cls(top, left, top + side_px, left + side_px)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+import cv2
 import msgspec
 
 from volproc.engine.engine import stop_if_cancelled
@@ -59,18 +60,17 @@ class Search:
 
 
 def _finder(search: Search) -> NeuronFinder:
-    from volproc.models.device import use_one_thread  # a study with nothing new needs no torch
+    from volproc.models.device import task_device  # a study with nothing new needs no torch
 
-    use_one_thread()
-    return _load_finder(search)
+    return _load_finder(search, task_device(search.device))
 
 
-@lru_cache(maxsize=1)
-def _load_finder(search: Search) -> NeuronFinder:
-    from volproc.models.device import resolve_device
+@lru_cache(maxsize=8)
+def _load_finder(search: Search, device: str) -> NeuronFinder:
     from volproc.models.neuron_finder import NeuronFinder
 
-    return NeuronFinder(search.model, search.limits, search.stride, resolve_device(search.device))
+    cv2.setNumThreads(1)
+    return NeuronFinder(search.model, search.limits, search.stride, device)
 
 
 @dataclass(frozen=True)

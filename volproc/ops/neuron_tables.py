@@ -81,7 +81,7 @@ def write_tables(job: Job, tables: dict[str, Columns], *, labelled: bool) -> Non
     """With `labelled`, the table that is named like the result describes its label image."""
     encoded = {name: encode_table(columns) for name, columns in tables.items()}
     groups = {name: job.store.table(name) for name in tables}
-    files = {}
+    files: dict[str, bytes] = {}
     for name, parquet in encoded.items():
         files |= table_files(groups[name], parquet, name if labelled and name == job.name else None)
     fingerprint = digest({name: checksum(parquet) for name, parquet in encoded.items()})

@@ -27,7 +27,6 @@ from volproc.io.zarr_array import NewArray
 from volproc.kernels.neurons import Limits, Neuron, paint_labels
 from volproc.models.neuron_card import check_stack, model_limits
 from volproc.ops.estimates import CountedStack, Counting, Record, count_stacks, estimate_animals
-from volproc.ops.label import label_grid, write_label_image
 from volproc.ops.neuron_search import Search, search_stacks
 from volproc.ops.neuron_tables import neuron_columns, record_columns, stack_record, write_tables
 from volproc.ops.result import Result
@@ -74,6 +73,8 @@ def _search(order: Order) -> Search:
 
 def run(request: Request) -> Result:
     """One stack: a label image, and a table that says which neurons the frame counts."""
+    from volproc.ops.label import label_grid, write_label_image  # loads SciPy; a study does not
+
     given: Parameters = request.order.parameters
     search, image, counting = _search(request.order), request.target.image, given.part(Counting)
     if request.regions is not None:

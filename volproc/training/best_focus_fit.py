@@ -11,6 +11,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
+from volproc.grid import ceil_div
 from volproc.io.settings import build_parameters
 from volproc.kernels.grey import Preprocessing
 from volproc.kernels.matching import ObjectScore
@@ -146,7 +147,10 @@ def fit_model(
         gain, offset = rng.normal(0, settings.stain_jitter, (2, len(planes), 1, 1, 1))
         return [(planes * np.exp(gain) + offset).astype(np.float32), covered]
 
-    checks = [_crops(held_back, rng, settings) for _ in range(_VALIDATION_BATCHES)]
+    checks = [
+        _crops(held_back, rng, settings)
+        for _ in range(min(_epoch(held_back, settings), _VALIDATION_BATCHES))
+    ]
 
     def validate(network: nn.Module) -> dict[str, float]:
         tensors = ([to_tensor(array, request.device) for array in batch] for batch in checks)
@@ -230,11 +234,16 @@ def _crops(
     return planes, targets[:, 0]
 
 
+def _epoch(examples: Sequence[Example], settings: Settings) -> int:
+    """The steps whose crops hold as many voxels as the examples do."""
+    batch_voxels = settings.batch * settings.planes * settings.crop_px**2
+    return ceil_div(sum(example.planes.size for example in examples), batch_voxels)
+
+
 def _schedule(settings: Settings, examples: Sequence[Example], seed: int) -> Schedule:
     steps, every = settings.steps, None
     if settings.epochs and not steps:
-        batch_voxels = settings.batch * settings.planes * settings.crop_px**2
-        every = -(-sum(example.planes.size for example in examples) // batch_voxels)
+        every = _epoch(examples, settings)
         steps = settings.epochs * every
     return Schedule(
         steps=steps,
