@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from volproc.grid import BlockGrid, Box
 from volproc.io.fingerprint import digest
 from volproc.io.image import ImageInfo
 from volproc.io.named_arrays import encode_arrays, read_arrays
+from volproc.io.regions import Regions
 from volproc.io.store import Store
 from volproc.io.tables import TABLE_FILE, encode_table, open_parquet, table_files, text_column
 from volproc.ops.pyramid import default_block, default_chunk
-
-if TYPE_CHECKING:
-    from volproc.io.regions import Regions
 
 REGIONS_SUFFIX = "_regions"
 UM3_PER_MM3 = 1e9
@@ -40,8 +38,8 @@ class _CountVoxels:
 
 def tabulate_regions(
     job: Job, regions: Regions, info: ImageInfo, fingerprint: str
-) -> list[dict[str, Any]]:
-    """Write a row for each region, and give the rows. `fingerprint` covers the result's table."""
+) -> dict[str, Any]:
+    """Write a row for each region, also for the summary. `fingerprint` covers the objects."""
     grid = BlockGrid(
         info.shape, default_block(info.shape, default_chunk(info.shape), _BLOCK_VOXELS)
     )
@@ -62,7 +60,8 @@ def tabulate_regions(
         files[(job.folder(_STAGE) / "footprint").url] = _encode_footprint(regions)
         return Outcome(files, [{k: np.asarray(v).item() for k, v in row.items()} for row in rows])
 
-    return job.run_here(_STAGE, digest(fingerprint, info.voxel_size_um), write, [group.location])
+    fingerprint = digest(fingerprint, info.voxel_size_um)
+    return {"regions": job.run_here(_STAGE, fingerprint, write, [group.location])}
 
 
 def _columns(job: Job, voxels: Counter[int], info: ImageInfo) -> dict[str, Any]:
@@ -73,7 +72,8 @@ def _columns(job: Job, voxels: Counter[int], info: ImageInfo) -> dict[str, Any]:
     count = np.bincount(which, minlength=len(labels))
     filled = np.bincount(which, objects["voxels"].to_numpy(), len(labels)).astype(np.int64)
     size = np.array([voxels[label] for label in labels.tolist()], np.int64)
-    columns = {"mask_label": labels, "count": count, "region_voxels": size, "object_voxels": filled}
+    columns: dict[str, Any] = {"mask_label": labels, "count": count}
+    columns |= {"region_voxels": size, "object_voxels": filled}
     if all(info.voxel_size_um):
         voxel_um3 = math.prod(side or 0 for side in info.voxel_size_um)
         columns["volume_mm3"] = size * voxel_um3 / UM3_PER_MM3

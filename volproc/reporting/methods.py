@@ -25,8 +25,9 @@ def uses_starter(result: Result) -> bool:
 
 def methods_parts(result: Result, *, brief: bool) -> list[Part]:
     methods = Group("Methods", [Text(methods_text(result), "quote")])
-    timing = [] if brief else [Group("", [_timing(result)], "columns")]
-    return [methods, Group("Provenance", [Facts(_provenance(result)), *timing])]
+    if brief:
+        return [methods]
+    return [methods, Group("Provenance", [Facts(_provenance(result)), _timing(result)], "aside")]
 
 
 def methods_text(result: Result) -> str:

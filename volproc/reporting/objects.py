@@ -27,9 +27,9 @@ _COLUMNS = {
     *("planes", "max_drift_px", "mean_drift_px", "mean_intensity", *_SIZES),
 }
 _REASONS = {
-    "min_planes": "in too few planes",
+    "min_planes": "too few planes",
     "min_voxels": "too small",
-    "max_drift_px": "drifting too far",
+    "max_drift_px": "drifts too far",
 }
 _SWEEP_STEPS = 80
 
@@ -48,16 +48,17 @@ def size_column(objects: pd.DataFrame) -> str:
     return next(name for name in _SIZES if name in objects)
 
 
-def object_parts(result: Result, *, brief: bool) -> list[Part]:
+def object_parts(result: Result, overview: Group | None, *, brief: bool) -> list[Part]:
+    """`overview` takes the place of the projections."""
     record, kept = result.record, read_objects(result)
     has_rejects = result.name + REJECTED_SUFFIX in record["tables"]
     rejected = read_objects(result, REJECTED_SUFFIX) if has_rejects else kept[:0].assign(reason="")
     views = Views(result, kept, brief=brief)
     by_reason = {
-        f"Rejected as {_REASONS.get(reason, reason)}: {number(len(rows))}": rows
+        f"Rejected: {_REASONS.get(reason, reason)} ({number(len(rows))})": rows
         for reason, rows in rejected.groupby("reason")
     }
-    parts: list[Part] = [_headline(result, kept), views.overview(), views.close_ups()]
+    parts: list[Part] = [_headline(result, kept), overview or views.overview(), views.close_ups()]
     parts += views.galleries(by_reason)
     if result.name + REGIONS_SUFFIX in record["tables"]:
         regions = result.read_table(result.name + REGIONS_SUFFIX)

@@ -38,7 +38,7 @@ def number(value: Any) -> str:
         return "–" if value is None else str(value)
     if not math.isfinite(value):
         return "–"
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(float(value)) >= 99.95 else f"{value:.3g}"
 
 
 def data_url(media_type: str, data: bytes) -> str:
@@ -114,7 +114,7 @@ class Group:
     title: str
     parts: Sequence[Part]
     layout: str = "stack"
-    """One of stack, columns and tiles."""
+    """One of stack, columns, aside and tiles."""
     about: str = ""
 
 

@@ -86,7 +86,7 @@ def path_through(points_xy: np.ndarray, *, closed: bool = False) -> str:
     return "M" + " ".join(f"{value:g}" for value in np.round(points_xy, 1).ravel()) + "z" * closed
 
 
-def outlines(labels: np.ndarray, stretch_xy: Sequence[float] = (1, 1)) -> str:
+def outlines(labels: np.ndarray, stretch_xy: Sequence[float] | np.ndarray = (1, 1)) -> str:
     """The SVG path round each object of a plane."""
     ids, ranks = np.unique(labels, return_inverse=True)
     ranks = ranks.reshape(labels.shape) + (ids[0] != 0)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from volproc.errors import VolprocError, unknown
+from volproc.errors import VolprocError
 from volproc.io.collection import find_stores
 from volproc.io.location import Location
 from volproc.io.sheets import Row, read_sheet
@@ -18,8 +17,8 @@ from volproc.ops.result import Result, Volume
 from volproc.reporting.methods import has_report
 
 _REQUIRED = ("sample", "animal", "group")
-_ORIGINS = ("origin_um", "position_um", "crush_site_um", "crush_um", "offset_um")
-_ORIGINS += tuple(name.removesuffix("_um") for name in _ORIGINS)
+_ORIGIN_WORDS = ("origin", "position", "crush_site", "crush", "offset")
+_ORIGINS = [word + unit for unit in ("_um", "") for word in _ORIGIN_WORDS]
 _SUFFIX = re.compile(r"(\.ome)?\.zarr$", re.IGNORECASE)
 _MAX_NAMED = 20
 
@@ -116,7 +115,7 @@ def split_studies(samples: Sequence[Sample]) -> list[Sample]:
     for sample in samples:
         studies = [result for result in sample.results if result.summary.get("study")]
         if len(studies) > 1:
-            raise unknown("result", "", [study.name for study in studies])
+            raise VolprocError(f"{sample.name} holds several studies. Choose one with --name.")
         for animal in studies[0].summary["animals"] if studies else ():
             prefix = f"{sample.name}/" * (len(samples) > 1)
             split.append(Sample(prefix + animal["animal"], studies, animal))
@@ -171,7 +170,7 @@ def _origin_um(row: Row) -> float | None:
 def _note_gaps(rows: Sequence[Row], unlisted: list[str], notes: Notes) -> None:
     if unlisted:
         notes.warnings.append(f"Not in the sample sheet, so not compared: {', '.join(unlisted)}.")
-    columns = Counter(column for row in rows for column in row.cells)
+    columns = dict.fromkeys(column for row in rows for column in row.cells)
     if unused := [column for column in columns if column not in (*_REQUIRED, *_ORIGINS)]:
         notes.warnings.append(
             f"These columns of the sample sheet are not used: {', '.join(unused)}. "

@@ -79,7 +79,7 @@ class Views:
         else:
             words.append("There are too many objects to outline here.")
         if self._footprint is not None:
-            inside = self._footprint.any(axis=0)
+            inside = self._footprint.max(axis=0)
             marks.append(
                 ("region", outlines(inside, np.divide(pixels.top.shape, inside.shape)[::-1]))
             )
