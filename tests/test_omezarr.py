@@ -246,6 +246,7 @@ def foreign_store(path, values, levels, axes, **array_options):
         for i, level in enumerate(levels)
     ]
     group.attrs["multiscales"] = [{"version": "0.4", "axes": axes, "datasets": datasets}]
+    group.attrs["omero"] = {"channels": [{"window": {"end": float("nan")}}]}
     return path
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -147,8 +148,9 @@ class Location:
     def read_json(self) -> Any:
         data = self.read()
         try:
-            return None if data is None else msgspec.json.decode(data)
-        except msgspec.DecodeError as error:
+            # Not msgspec: stores that Python programs wrote may hold NaN, which it refuses.
+            return None if data is None else json.loads(data)
+        except (ValueError, RecursionError) as error:
             raise VolprocError(f"Cannot read {self}: it is damaged ({error}).") from error
 
     def write(self, data: bytes, *, durable: bool = True) -> None:

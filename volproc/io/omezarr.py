@@ -198,5 +198,5 @@ def _scale(entry: dict[str, Any], rank: int) -> np.ndarray:
     scale = np.ones(rank)
     for transform in entry.get("coordinateTransformations") or []:
         if transform["type"] == "scale":
-            scale *= np.abs(transform["scale"])
+            scale *= np.abs([float(step) for step in transform["scale"]])
     return scale

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +67,7 @@ class ZarrGroup:
         """Create or change the group, without losing a change that another run makes meanwhile."""
         for _ in range(100):
             before = self.attributes_file.read()
-            current = self._unwrap(None if before is None else msgspec.json.decode(before))
+            current = self._unwrap(None if before is None else json.loads(before))
             attributes = change(current)
             if before is not None and attributes == current:
                 return
