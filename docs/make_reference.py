@@ -31,7 +31,8 @@ def commands() -> Iterator[str]:
         groups = parser._action_groups
         own = [a for group in groups[:2] for a in group._group_actions]
         arguments = " ".join(spelling(a) for a in own if not a.option_strings or a.required)
-        yield f"### volproc {name}\n\n`{f'volproc {name} {arguments}'.strip()}`: {COMMANDS[name]}.\n"
+        usage = f"volproc {name} {arguments}".strip()
+        yield f"### volproc {name}\n\n`{usage}`: {COMMANDS[name]}.\n"
         yield from options([a for a in own if a.dest not in ("help", "json")])
         for group in groups[2:]:
             if len(group._group_actions) > len(shared.get(group.title, [])):

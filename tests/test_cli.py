@@ -117,6 +117,17 @@ def test_another_programs_labels_are_not_replaced(here, capsys):
     assert zarr.open_array("s.zarr/labels/objects/0")[:].all()
 
 
+def test_an_inverted_palette_mask_needs_a_decision(here, capsys):
+    palette = np.zeros((3, 256), np.uint16)
+    palette[:, 0] = 65535
+    tifffile.imwrite(
+        "inverted.tif", (~MASK).astype(np.uint8), photometric="palette", colormap=palette
+    )
+    assert "invert=true" in volproc("label inverted.tif -o s.zarr", capsys)[1]["error"]
+    reply = volproc("label inverted.tif -o s.zarr --set invert=true", capsys)[1]
+    assert reply["count"] == scipy_labels(MASK).max()
+
+
 def test_the_demo_scores_itself(here, capsys):
     status, reply = volproc("demo", capsys)
     assert status == 0

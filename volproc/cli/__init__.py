@@ -91,6 +91,7 @@ def console() -> NoReturn:
     # at exit, would take most of a second.
     gc.set_threshold(200_000, 50, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -32,10 +32,11 @@ class Foreground(Protocol):
 
 @dataclass(frozen=True)
 class Above:
-    """The voxels of a channel that are above a threshold."""
+    """The voxels of a channel that are above a threshold or, with `invert`, the others."""
 
     channel: Channel
     threshold: float
+    invert: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -46,7 +47,7 @@ class Above:
         # A fractional threshold would turn integer pixels into floats.
         whole = pixels.dtype.kind in "iu" and math.isfinite(self.threshold)
         mask = pixels > (math.floor(self.threshold) if whole else self.threshold)
-        return Found(Runs.of_array(mask, box, Raster(self.shape)), pixels)
+        return Found(Runs.of_array(~mask if self.invert else mask, box, Raster(self.shape)), pixels)
 
 
 def packed_box(box: Box) -> Box:
