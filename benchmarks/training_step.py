@@ -52,10 +52,19 @@ def step_ms(train: Callable, samples: int, size_px: int, steps: int) -> float:
     return 1000 * float(np.diff(starts[warm_up:]).mean())
 
 
+def compare(samples: int, size_px: int, steps: int, soap: bool = True) -> tuple[float, float]:
+    """Give the milliseconds of a plain step and of ours: by default with SOAP, as training has."""
+    ways = (plain, ours(soap))
+    rounds = [[step_ms(train, samples, size_px, steps) for train in ways] for _ in range(2)]
+    plain_ms, ours_ms = np.min(rounds, axis=0)
+    return float(plain_ms), float(ours_ms)
+
+
 if __name__ == "__main__":
-    ways = {"plain torch": plain, "volproc, Adam": ours(False), "volproc, SOAP": ours(True)}
     for case in CASES:
-        rounds = [[step_ms(train, *case) for train in ways.values()] for _ in range(2)]
-        times = np.min(rounds, axis=0)
-        for name, ms in zip(ways, times, strict=True):
-            print(f"{case[0]} × {case[1]} px  {name:14} {ms:7.1f} ms  {times[0] / ms:.2f}×")
+        for name, soap in (("Adam", False), ("SOAP", True)):
+            plain_ms, ours_ms = compare(*case, soap)
+            print(
+                f"{case[0]} × {case[1]} px: plain torch {plain_ms:.1f} ms, "
+                f"volproc with {name} {ours_ms:.1f} ms, {plain_ms / ours_ms:.2f}×"
+            )

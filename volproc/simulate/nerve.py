@@ -242,7 +242,7 @@ def _sections(
 
 
 def _count_voxels(bleb: np.void) -> int:
-    centre = np.array([bleb["y"], bleb["x"]], int)
+    centre = int(bleb["y"]), int(bleb["x"])
     box = Box.at(centre, (1, 1)).grow([math.ceil(bleb["long_px"]) + 1] * 2)
     planes = range(
         int(bleb["z"] - bleb["radius_planes"]), int(bleb["z"] + bleb["radius_planes"]) + 1

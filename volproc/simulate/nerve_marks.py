@@ -56,8 +56,8 @@ def smooth_noise(
     )
     spectrum = np.fft.rfft2(noise) * (along_y[:, None] * along_x + np.float32(1e-9))
     spectrum[0, 0] = 0
-    noise = np.fft.irfft2(spectrum, shape)
-    return noise / noise.std()
+    smooth = np.fft.irfft2(spectrum, shape)
+    return smooth / smooth.std()
 
 
 def fibre_texture(

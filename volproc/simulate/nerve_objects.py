@@ -98,7 +98,8 @@ def _blebs(rng: np.random.Generator, course: Course, lumps: np.ndarray) -> np.nd
     blebs["long_px"] = np.minimum(radius * elongation, np.maximum(0.6 * largest, radius))
     blebs["radius_planes"] = np.maximum(radius / course.plane_px, _MIN_RADIUS_PLANES)
     blebs["sharpness"] = rng.uniform(1.3, 3.5, count)
-    blebs["contrast"] = np.exp(rng.uniform(*np.log(settings.bleb_contrast), count))
+    faintest, brightest = np.log(settings.bleb_contrast)
+    blebs["contrast"] = np.exp(rng.uniform(faintest, brightest, count))
     centres, extents = _bounds(blebs)
     whole = (centres >= extents - 0.5) & (centres <= np.array(settings.shape) - 0.5 - extents)
     blebs = blebs[whole.all(axis=1)]

@@ -177,7 +177,7 @@ class _Plane:
             turns = np.convolve(
                 rng.normal(0, 0.03 if aligned else self.between(0.03, 0.2), steps), [1] * 3
             )
-            angles = self.direction(*start, aligned) + turns[:steps].cumsum()
+            angles = self.direction(start[0], start[1], aligned) + turns[:steps].cumsum()
             y, x = start[0] + np.sin(angles).cumsum(), start[1] + np.cos(angles).cumsum()
             beads = np.interp(np.arange(steps) / 5, np.arange(41), rng.normal(0, 0.45, 41))
             weights = np.exp(beads) * np.sin(np.pi * (np.arange(steps) + 0.5) / steps)

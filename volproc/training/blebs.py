@@ -121,11 +121,13 @@ def train(request: Request[Settings]) -> dict[str, Any]:
     save_picture(request.picture_path, state, _samples(validation, logits, threshold))
 
     assert scout is not None
+    as_imaged = Crops(data.training, degraded_share=0, misjudgement=0.2)
     scores["scout"] = distil(
         scout,
         model.network,
         threshold,
-        lambda rng, size_px: crops.draw(rng, size_px, (0.3, 0.3, 0.4))[0],
+        lambda rng, size_px: crops.draw(rng, size_px)[0],
+        lambda rng, size_px: as_imaged.draw(rng, size_px)[0],
         lessons=min(settings.steps or _SCOUT_LESSONS, _SCOUT_LESSONS),
         steps=min(settings.steps or _SCOUT_STEPS, _SCOUT_STEPS),
         budget=request.budget.share(reserve_s=1),

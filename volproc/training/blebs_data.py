@@ -59,15 +59,15 @@ def common_scale(planes: Sequence[AnnotatedPlane]) -> tuple[list[AnnotatedPlane]
 
 
 def shrink_to_cores(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Keep of each outline the bright spot in it, out to half its height above the surroundings."""
-    cores = np.zeros_like(labels)
+    """Mark the bright spot in each outline, out to half its height above the surroundings."""
+    cores = np.zeros(labels.shape, bool)
     for label, slices in enumerate(ndimage.find_objects(labels), 1):
         if slices is None:
             continue
         window = tuple(slice(max(s.start - _RING_PX, 0), s.stop + _RING_PX) for s in slices)
         inside = labels[window] == label
         around = labels[window] == 0
-        cores[window][_core(image[window], inside, around)] = label
+        cores[window] |= _core(image[window], inside, around)
     return cores
 
 
@@ -96,12 +96,14 @@ def bleb_masks(planes: Sequence[AnnotatedPlane], shrink: Shrink) -> tuple[list[n
         cores.append(shrink_to_cores(plane.intensity.standardise(plane.pixels), plane.labels))
         drawn_px = np.bincount(plane.labels.ravel())
         with np.errstate(invalid="ignore"):  # NaN for ids that are not in use
-            shares.append((np.bincount(cores[-1].ravel(), minlength=len(drawn_px)) / drawn_px)[1:])
+            shares.append(
+                (np.bincount(plane.labels[cores[-1]], minlength=len(drawn_px)) / drawn_px)[1:]
+            )
     loose = np.nanmedian(np.concatenate(shares)) < _LOOSE_SET
     limit = {"never": 0, "always": 1, "auto": 1 if loose else _LOOSE_OUTLINE}[shrink]
     masks = []
     for plane, core, share in zip(planes, cores, shares, strict=True):
-        labels = np.where(np.append(False, share < limit)[plane.labels], core, plane.labels)
+        labels = plane.labels * (core | ~np.append(False, share < limit)[plane.labels])
         masks.append((labels > 0) & (ndimage.maximum_filter(labels, 3) == labels))
     return masks, int((np.concatenate(shares) < limit).sum())
 
@@ -121,12 +123,13 @@ def split(
     Neighbouring planes show the same blebs, so a volume is never split by plane.
     """
     rng = np.random.default_rng([seed, 2])
-    images = [plane.intensity.standardise(plane.pixels) for plane in planes]
+    images = (plane.intensity.standardise(plane.pixels) for plane in planes)
     centres = [cv2.connectedComponentsWithStats(m.view(np.uint8))[3][1:, ::-1] for m in masks]
     objects: Counter[str] = Counter()
     for plane, found in zip(planes, centres, strict=True):
         objects[plane.group] += len(found)
-    training, validation = [], []
+    training: list[Plane] = []
+    validation: list[Plane] = []
     if held := _held_out_groups(+objects, share, rng):
         description = f"{len(held)} of the {len(objects)} images, volumes or animals"
         for plane, image, mask in zip(planes, images, masks, strict=True):

@@ -66,7 +66,7 @@ def find_sections(logits: np.ndarray, threshold: float) -> np.ndarray:
     """Label the objects of one plane, after the rules' opening."""
     mask = cv2.morphologyEx((logits > logit_of(threshold)).view(np.uint8), cv2.MORPH_OPEN, CROSS)
     _, labels, measures, _ = cv2.connectedComponentsWithStats(mask)
-    return labels * (measures[:, cv2.CC_STAT_AREA] >= _MIN_SECTION_PX)[labels]
+    return labels * (measures[:, cv2.CC_STAT_AREA] >= _MIN_SECTION_PX)[labels.astype(int)]
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,12 @@ from volproc.training.step import to_tensor
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 """Gives a random standardised square of some size."""
 
-RECALL = 0.999
+RECALL = 0.997
 _CELLS = 18
 _BATCH = 16
 _HELD_OUT_EVERY = 4
 _MISS_WEIGHT = 8.0
+_IMITATION_WEIGHT = 0.03
 _FEW_REGIONS_MARGIN = 1.0
 
 
@@ -47,22 +48,25 @@ def distil(
     scout: Scout,
     network: BlebNet,
     threshold: float,
-    draw: Draw,
+    varied: Draw,
+    typical: Draw,
     *,
     lessons: int,
     steps: int | None,
     budget: Budget,
     seed: int,
-    learning_rate: float = 4e-3,
+    learning_rate: float = 5e-3,
 ) -> dict[str, float]:
     """Train `scout`, and shift its output so that logit 0 catches `RECALL` of the objects.
 
-    Gives the number of objects in the held-out squares, and the share of their cells flagged.
+    It learns from `varied` squares, and the shift is measured on `typical` ones. Gives the number
+    of objects in those, and the share of their cells that is flagged.
     """
     device = network.head.weight.device
     rng, gathering = np.random.default_rng([seed, 1]), budget.share(0.35)
     gathered: list[_Lesson] = []
     while len(gathered) < lessons and (gathering.left_s or len(gathered) < _HELD_OUT_EVERY):
+        draw = varied if len(gathered) % _HELD_OUT_EVERY else typical
         gathered.append(_lesson(network, threshold, draw, rng))
     held_out = gathered[::_HELD_OUT_EVERY]
     del gathered[::_HELD_OUT_EVERY]
@@ -82,9 +86,9 @@ def distil(
             for cells, lesson in zip(logits.numpy(), held_out, strict=True)
             for region in lesson.regions
         ]
-        cut_off = min(float(np.quantile(found or [0], 1 - RECALL)), 0.0)
+        cut_off = float(np.quantile(found or [0], 1 - RECALL))
         if len(found) * (1 - RECALL) < 1:  # too few to have met the faintest
-            cut_off -= _FEW_REGIONS_MARGIN
+            cut_off = min(cut_off, 0) - _FEW_REGIONS_MARGIN
         return {
             "loss": float(_miss_loss(logits, torch.tensor(np.array([c.peaks for c in held_out])))),
             "flagged": float((logits > cut_off).float().mean()),
@@ -112,7 +116,9 @@ def _miss_loss(logits: Tensor, peaks: Tensor) -> Tensor:
         -torch.where(peaks == nearby, best, torch.inf)
     )
     wasted = torch.sigmoid(-nearby) * functional.softplus(logits)
-    return (_MISS_WEIGHT * missed + wasted).mean()
+    # Objects are few. Imitating the network's near misses gives a signal in every cell.
+    imitation = functional.smooth_l1_loss(logits, (0.7 * peaks + 2).clamp(-8, 4))
+    return (_MISS_WEIGHT * missed + wasted).mean() + _IMITATION_WEIGHT * imitation
 
 
 def _highest_nearby(cells: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from volproc.training.budget import Budget
 from volproc.training.checkpoint import Checkpoint
 from volproc.training.loop import fit
 
-ARCHITECTURE = {"widths": (10, 20, 30), "scout_widths": (8, 16, 16, 16)}
+ARCHITECTURE = {"widths": (10, 20, 30), "scout_widths": (16, 32, 16, 16)}
 STEPS = 16_000
 SEED = 0
 _BATCH = 8
@@ -57,19 +57,18 @@ def make_starter(output: Path, steps: int = STEPS) -> Model:
         title="BlebNet",
     )
     threshold, score = validation.choose_threshold(validation.logits(model.network))
-    nerves = Crops([p for i in range(steps // 500 + 1) for p in _nerve_planes(i)], degraded_share=0)
-
-    def draw(rng: np.random.Generator, size_px: int) -> np.ndarray:
-        return (crops if rng.random() < 0.5 else nerves).draw(rng, size_px)[0]
-
+    nerves = [_nerve_planes(index) for index in range(steps // 500 + 2)]
+    met = Crops([p for nerve in nerves[1::2] + nerves[2::4] for p in nerve], degraded_share=0)
+    unmet = Crops([p for nerve in nerves[::4] for p in nerve], degraded_share=0, misjudgement=0.2)
     assert model.scout is not None
     scout = distil(
         model.scout,
         model.network,
         threshold,
-        draw,
-        lessons=steps // 3,
-        steps=steps // 2 + 1,
+        lambda rng, size_px: (crops if rng.random() < 0.35 else met).draw(rng, size_px)[0],
+        lambda rng, size_px: unmet.draw(rng, size_px)[0],
+        lessons=steps // 2 + 4,
+        steps=steps * 3 // 4 + 1,
         budget=Budget(),
         seed=SEED,
     )

@@ -35,7 +35,7 @@ class Soap(torch.optim.Optimizer):
                 state["step"] = torch.zeros(())
                 state["mean"], state["square"] = gradient.new_zeros((2, *gradient.shape))
             step = int(state["step"].add_(1))
-            bases = _bases(state, gradient, step) if weight.ndim > 1 else [None]
+            bases = _bases(state, gradient, step)
             state["mean"].lerp_(gradient, 1 - first)
             state["square"].lerp_(_rotate(gradient, bases).square(), 1 - second)
             scale = (state["square"] / (1 - second**step)).sqrt_().add_(group["eps"])
@@ -49,7 +49,7 @@ class Soap(torch.optim.Optimizer):
 def _bases(state: dict[str, Tensor], gradient: Tensor, step: int) -> list[Tensor | None]:
     """Follow the gradient's covariance along each axis, and give its eigenvectors."""
     for axis, size in enumerate(gradient.shape):
-        if 1 < size <= _MAX_ROTATED:
+        if gradient.ndim > 1 and 1 < size <= _MAX_ROTATED:
             rows = gradient.movedim(axis, 0).flatten(1)
             if step == 1:
                 state[f"covariance{axis}"] = gradient.new_zeros((size, size))
