@@ -34,6 +34,12 @@ class Collection(Generic[Made]):
         total = {"count": sum(counts)} if counts else {}
         return {**total, "sources": summaries, "failed": self.failures}
 
+    def _repr_html_(self) -> str:
+        from volproc.ops.display import facts_html
+
+        counts = {name: one.get("count", "done") for name, one in self.summary["sources"].items()}
+        return facts_html("Collection", counts | self.failures)
+
     @property
     def count(self) -> int:
         return self.summary.get("count", 0)

@@ -35,6 +35,12 @@ class Volume:
     def __repr__(self) -> str:
         return f"<Volume {self.image.name}: {self.axes} {self.shape} {self.dtype}>"
 
+    def _repr_html_(self) -> str:
+        from volproc.ops.display import facts_html, thumbnail_html
+
+        results = {"results": self.store.finished()} if self.store else {}
+        return facts_html("Volume", self.summary | results, thumbnail_html(self.image))
+
     def __reduce__(self) -> tuple:
         return Volume, (self.image, self.store)
 
@@ -111,6 +117,8 @@ class Result:
     @property
     def count(self) -> int:
         """How many objects were kept."""
+        if "count" not in self.record["summary"]:
+            raise VolprocError(f"The result {self.name!r} counts no objects. See its summary.")
         return self.record["summary"]["count"]
 
     @property
@@ -146,6 +154,16 @@ class Result:
         from volproc.io.tables import read_table
 
         return read_table(self.store.table(name), columns)
+
+    def _repr_html_(self) -> str:
+        from volproc.ops.display import facts_html, thumbnail_html
+
+        record, picture = self.record, ""
+        if "image" in record["provenance"]:
+            labels = self.labels.image if record["labels"] else None
+            picture = thumbnail_html(self.image.image, record["identity"]["channel"], labels)
+        facts = {key: value for key, value in self.summary.items() if key != "text"}
+        return facts_html("Result", facts | {"tables": record["tables"]}, picture)
 
     def __fspath__(self) -> str:
         return str(self.store.location)
