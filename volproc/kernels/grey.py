@@ -88,7 +88,9 @@ class Preprocessing:
     def __call__(self, channels: Sequence[np.ndarray]) -> np.ndarray:
         planes = relative_grey(channels, self.grey_weights, self.binning)
         # On a log scale, the stains of cells that lie over each other add up.
-        np.log(np.maximum(planes, 0, out=planes) + _DARK_FLOOR, out=planes)
+        np.maximum(planes, 0, out=planes)
+        planes += _DARK_FLOOR
+        np.log(planes, out=planes)
         planes -= self.mean
         planes /= self.deviation
         return planes

@@ -78,39 +78,38 @@ class _Blob:
     plane: int
     top: int
     left: int
+    bottom: int
+    right: int
     mask: np.ndarray
     area_px: int
     mass: float
     """The sum of the network's probabilities in it."""
 
-    @property
-    def bottom(self) -> int:
-        return self.top + self.mask.shape[0]
-
-    @property
-    def right(self) -> int:
-        return self.left + self.mask.shape[1]
-
     def view(self, top: int, left: int, bottom: int, right: int) -> np.ndarray:
         return self.mask[top - self.top : bottom - self.top, left - self.left : right - self.left]
 
     def overlap_px(self, other: _Blob) -> int:
+        if not (
+            self.top < other.bottom
+            and other.top < self.bottom
+            and self.left < other.right
+            and other.left < self.right
+        ):
+            return 0
         top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
         left, right = max(self.left, other.left), min(self.right, other.right)
-        if top >= bottom or left >= right:
-            return 0
         shared = (top, left, bottom, right)
         return int(np.count_nonzero(self.view(*shared) & other.view(*shared)))
 
     def absorb(self, other: _Blob) -> None:
         top, left = min(self.top, other.top), min(self.left, other.left)
-        shape = (max(self.bottom, other.bottom) - top, max(self.right, other.right) - left)
-        mask = np.zeros(shape, bool)
+        bottom, right = max(self.bottom, other.bottom), max(self.right, other.right)
+        mask = np.zeros((bottom - top, right - left), bool)
         for part in (self, other):
             rows = slice(part.top - top, part.bottom - top)
             mask[rows, part.left - left : part.right - left] |= part.mask
-        self.top, self.left, self.mask = top, left, mask
-        self.area_px = int(np.count_nonzero(mask))
+        self.top, self.left, self.bottom, self.right = top, left, bottom, right
+        self.mask, self.area_px = mask, int(np.count_nonzero(mask))
 
 
 def find_neurons(probabilities: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:
@@ -148,7 +147,7 @@ def _large_blobs(probability: np.ndarray, plane: int, limits: Limits) -> Iterato
         area_px = cv2.countNonZero(own)
         if area_px >= least_px:
             mass = cv2.mean(probability[top : top + rows, left : left + columns], own)[0] * area_px
-            yield _Blob(plane, top, left, own.view(bool), area_px, mass)
+            yield _Blob(plane, top, left, top + rows, left + columns, own.view(bool), area_px, mass)
 
 
 def _merge(blobs: list[_Blob], limits: Limits) -> list[_Blob]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _STAGE = "find"
 _BATCHES_A_WORKER = 32
 _BATCH_STACKS = (8, 256)
+_OPENED_TOGETHER = 8  # headers parse a third faster before the network has flushed the caches
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +83,25 @@ class _SearchBatch:
 
     def __call__(self, box: Box, batch: list[tuple[Stack, Finding]]) -> Outcome:
         _finder(self.search)  # a bad model or device is no fault of a stack
-        findings = []
-        for stack, blank in batch:
-            stop_if_cancelled()
-            try:
-                findings.append(self.search.in_image(self.reading.open(stack.member.source), blank))
-            except VolprocError as error:
-                findings.append(msgspec.structs.replace(blank, problem=str(error)))
+        findings: list[Finding] = []
+        for first in range(0, len(batch), _OPENED_TOGETHER):
+            opened = []
+            for stack, blank in batch[first : first + _OPENED_TOGETHER]:
+                with _noting_failure(blank, findings):
+                    opened.append((self.reading.open(stack.member.source), blank))
+            for image, blank in opened:
+                stop_if_cancelled()
+                with _noting_failure(blank, findings):
+                    findings.append(self.search.in_image(image, blank))
         return Outcome({(self.folder / box.start[0]).url: encode_findings(findings)})
+
+
+@contextmanager
+def _noting_failure(blank: Finding, findings: list[Finding]) -> Iterator[None]:
+    try:
+        yield
+    except VolprocError as error:
+        findings.append(msgspec.structs.replace(blank, problem=str(error)))
 
 
 def search_stacks(
