@@ -1,9 +1,9 @@
 """Decides which parts of a tile are worth the full network."""
 
+from collections.abc import Iterator, Sequence
+
 import cv2
 import numpy as np
-
-from volproc.grid import Shape
 
 _NOISE_SIGMAS = 5.5
 _MEAN_ABS_TO_SIGMA = 1.2533
@@ -35,33 +35,29 @@ def is_only_noise(plane: np.ndarray, binned: np.ndarray) -> bool:
     return True
 
 
-def cover_cells(wanted: np.ndarray, side: int, limit: int) -> list[Shape] | None:
-    """The corners of squares of `side` cells that cover the wanted cells. None if over `limit`.
+def cover_cells(wanted: np.ndarray, sides: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Squares (y, x, side) that cover the wanted cells: for each cluster, the smallest that does.
 
     >>> wanted = np.zeros((8, 8), bool)
-    >>> wanted[3:5, 2:4] = wanted[7, 7] = True
-    >>> cover_cells(wanted, 4, limit=9)
-    [(2, 1), (4, 4)]
+    >>> wanted[3:6, 2:4] = wanted[7, 7] = True
+    >>> list(cover_cells(wanted, (2, 3)))
+    [(3, 2, 3), (6, 6, 2)]
     """
-    if np.count_nonzero(wanted) > limit * side**2:
-        return None
-    left = list(zip(*(axis.tolist() for axis in np.nonzero(wanted)), strict=True))
-    corners: list[Shape] = []
-    while left:
-        if len(corners) == limit:
-            return None
-        top, seed = left[0]
-        band = [(y, x) for y, x in left if y < top + side]
-        first = min(x for _, x in band if x > seed - side)
-        group = [(y, x) for y, x in band if first <= x < first + side]
-        bottom, last = map(max, zip(*group, strict=True))
-        y0, x0 = (
-            min(max((low + high + 1 - side) // 2, 0), size - side)
-            for low, high, size in zip((top, first), (bottom, last), wanted.shape, strict=True)
-        )
-        corners.append((y0, x0))
-        left = [(y, x) for y, x in left if not (y0 <= y < y0 + side and x0 <= x < x0 + side)]
-    return corners
+    rows, columns = wanted.shape
+    sides = [side for side in sides if side <= min(rows, columns)]
+    clusters = cv2.connectedComponentsWithStats(wanted.view(np.uint8))[2][1:]
+    for left, top, width, height, _ in clusters.tolist():
+        side = next((side for side in sides if side >= max(width, height)), sides[-1])
+        alone = side >= max(width, height)
+        for y in _centred_starts(top, height, side, rows):
+            for x in _centred_starts(left, width, side, columns):
+                if alone or wanted[y : y + side, x : x + side].any():
+                    yield y, x, side
+
+
+def _centred_starts(first: int, length: int, side: int, size: int) -> list[int]:
+    starts = range(first - (-length % side) // 2, first + length, side)
+    return [min(max(start, 0), size - side) for start in starts]
 
 
 def cells_reached(masks: np.ndarray, cell_px: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from volproc.kernels.screening import bin_plane
-from volproc.models.bleb_finder import PATCH_CELLS, BlebFinder, Screen, Tile
+from volproc.models.bleb_finder import BlebFinder, Screen, Tile
 from volproc.models.blebnet import SCOUT_CELL_PX
 
 _NEAREST_CELLS = 16
@@ -59,7 +59,7 @@ def audit_tiles(finder: BlebFinder, planes: np.ndarray) -> Audit:
 
 
 def _surround(cells: np.ndarray) -> np.ndarray:
-    square = np.ones((PATCH_CELLS - 1,) * 2)
+    square = np.ones((3, 3))
     return np.stack([cv2.dilate(plane.view(np.uint8), square) for plane in cells]) > 0
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 
-from volproc.grid import Shape
 from volproc.kernels.intensity import Intensity
 from volproc.kernels.screening import bin_plane, cells_reached, cover_cells, is_only_noise
 from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebModel
@@ -19,11 +19,10 @@ from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model
 from volproc.models.weights import build_network
 
-PATCH_PX = 32
-PATCH_CELLS = PATCH_PX // SCOUT_CELL_PX
-_PATCH_BATCH = 8
-_PATCH_COST = 2.2
-"""What a pixel costs in a patch, with its halo, against one in a whole tile."""
+SMALLEST_TILE_PX = 32
+_PATCH_COSTS = {2: 16, 3: 24, 4: 32, 6: 61}
+"""By its side in cells, what a patch with its halo costs, in cells of a whole tile."""
+_BATCH_CELLS = 512
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,13 @@ class Tile:
         """The mask, packed along x: a byte is one row of one cell."""
         self.computed = np.zeros(cells, bool)
         self.wanted = np.zeros(cells, bool)
+
+
+class _Patch(NamedTuple):
+    tile: Tile
+    y: int
+    x: int
+    side: int
 
 
 class BlebFinder:
@@ -104,39 +110,39 @@ class BlebFinder:
 
     def compute_wanted(self, tiles: Sequence[Tile]) -> None:
         """Compute patches over the wanted cells, and on wherever a bleb runs out of its patch."""
-        while patches := list(self._plan_patches(tiles)):
-            for first in range(0, len(patches), _PATCH_BATCH):
-                self._compute_patches(patches[first : first + _PATCH_BATCH])
-            tiles = list({id(tile): tile for tile, _ in patches}.values())
+        while patches := [patch for tile in tiles for patch in self._plan_patches(tile)]:
+            for side in _PATCH_COSTS:
+                alike = [patch for patch in patches if patch.side == side]
+                batch = _BATCH_CELLS // (side + 2) ** 2
+                for first in range(0, len(alike), batch):
+                    self._compute_patches(alike[first : first + batch], batch)
+            tiles = list({id(patch.tile): patch.tile for patch in patches}.values())
 
-    def _plan_patches(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Shape]]:
-        for tile in tiles:
-            limit = int(tile.wanted.size / (PATCH_CELLS**2 * _PATCH_COST))
-            corners = cover_cells(tile.wanted & ~tile.computed, PATCH_CELLS, limit)
-            if corners is None:
-                self._compute_whole(tile)
-            yield from ((tile, corner) for corner in corners or ())
+    def _plan_patches(self, tile: Tile) -> list[_Patch]:
+        squares = cover_cells(tile.wanted & ~tile.computed, list(_PATCH_COSTS))
+        patches = [_Patch(tile, *square) for square in squares]
+        if sum(_PATCH_COSTS[patch.side] for patch in patches) <= tile.wanted.size:
+            return patches
+        self._compute_whole(tile)
+        return []
 
     def _compute_whole(self, tile: Tile) -> None:
         tile.bits = np.packbits(self.masks(tile.pixels[None])[0], axis=1)
         tile.computed[:] = True
 
-    def _compute_patches(self, patches: list[tuple[Tile, Shape]]) -> None:
-        side = PATCH_PX + 2 * self.halo_px
+    def _compute_patches(self, patches: list[_Patch], batch: int) -> None:
+        inner_px = patches[0].side * SCOUT_CELL_PX
+        outer_px = inner_px + 2 * self.halo_px
         # Always a full batch: another shape might take another kernel, which rounds differently.
-        batch = np.zeros((_PATCH_BATCH, side, side), patches[0][0].pixels.dtype)
-        for slot, (tile, corner) in zip(batch, patches, strict=False):
-            y, x = (cell * SCOUT_CELL_PX for cell in corner)
-            slot[:] = tile.pixels[y : y + side, x : x + side]
-        masks = self.masks(batch)
-        found = zip(
-            patches, np.packbits(masks, axis=2), cells_reached(masks, SCOUT_CELL_PX), strict=False
-        )
-        for (tile, (y, x)), bits, ring in found:
-            columns = slice(x, x + PATCH_CELLS)
-            tile.bits[y * SCOUT_CELL_PX : y * SCOUT_CELL_PX + PATCH_PX, columns] = bits
-            tile.computed[y : y + PATCH_CELLS, columns] = True
-            for row, column in zip(*np.nonzero(ring), strict=True):
-                cell = (y + row - 1, x + column - 1)
-                if 0 <= cell[0] < tile.wanted.shape[0] and 0 <= cell[1] < tile.wanted.shape[1]:
-                    tile.wanted[cell] = True
+        pixels = np.zeros((batch, outer_px, outer_px), patches[0].tile.pixels.dtype)
+        for slot, (tile, y, x, _) in zip(pixels, patches, strict=False):
+            slot[:] = tile.pixels[y * SCOUT_CELL_PX :, x * SCOUT_CELL_PX :][:outer_px, :outer_px]
+        masks = self.masks(pixels)[: len(patches)]
+        for (tile, y, x, side), bits in zip(patches, np.packbits(masks, axis=2), strict=True):
+            tile.bits[y * SCOUT_CELL_PX : y * SCOUT_CELL_PX + inner_px, x : x + side] = bits
+            tile.computed[y : y + side, x : x + side] = True
+        for index, row, column in np.argwhere(cells_reached(masks, SCOUT_CELL_PX)).tolist():
+            tile, y, x, _ = patches[index]
+            y, x = y + row - 1, x + column - 1
+            if 0 <= y < tile.wanted.shape[0] and 0 <= x < tile.wanted.shape[1]:
+                tile.wanted[y, x] = True

@@ -124,13 +124,13 @@ class MaskBlock:
 
 def _audit_box(detection: Detection, box: Box) -> Audit | None:
     from volproc.models.bleb_audit import audit_tiles
-    from volproc.models.bleb_finder import PATCH_PX
+    from volproc.models.bleb_finder import SMALLEST_TILE_PX
 
     finder = detection.finder()
     if not finder.can_screen:
         return None
     planes = read_sample(detection.channel, box)
-    least_px = PATCH_PX + 2 * finder.halo_px
+    least_px = SMALLEST_TILE_PX + 2 * finder.halo_px
     widths = [(0, max(round_up(side, 8), least_px) - side) for side in planes.shape[1:]]
     return audit_tiles(finder, np.pad(planes, [(0, 0), *widths], "reflect"))
 
