@@ -19,7 +19,7 @@ from volproc.io.named_arrays import encode_arrays, read_arrays
 from volproc.io.zarr_array import NewArray, ZarrArray, dividing_chunk
 from volproc.kernels.frames import quantiles_of, sample_step
 from volproc.models.cell_finder import CellFinder
-from volproc.models.device import resolve_device, use_one_thread
+from volproc.models.device import resolve_device, task_device
 from volproc.models.file import Model
 from volproc.models.mimo_inference import TILE_PX
 
@@ -117,8 +117,7 @@ class _PredictBlock:
     device: str
 
     def __call__(self, box: Box) -> Outcome:
-        use_one_thread()
-        windows, finder = self.windows, self.windows.finder(self.device)
+        windows, finder = self.windows, self.windows.finder(task_device(self.device))
         sequence, shape = box.start[1 - windows.axis], windows.in_sequence(self.array.shape)
         reach = box.grow(windows.along(finder.network.window - 1, 0, 0, 0))
         quantiles = self.histograms.read(reach, windows.axis)
@@ -156,7 +155,8 @@ def predict_cells(
         chunk,
         sparse=True,
     )
-    device = job.engine.call(partial(resolve_device, job.compute.device))
+    wanted = job.compute.device
+    device = job.engine.call(partial(resolve_device, wanted), gpu=wanted != "cpu")
     task = _PredictBlock(histograms, windows, array, device)
     job.run(
         Stage("predict", grid, task, predicted, setup=array.metadata_file(), gpu=device != "cpu")
