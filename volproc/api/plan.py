@@ -19,6 +19,7 @@ from volproc.io.omezarr import Place
 from volproc.io.store import Store
 from volproc.io.zarr_group import ZarrGroup
 from volproc.models.file import Model
+from volproc.ops.display import Facts
 from volproc.ops.target import Reading, Target
 from volproc.recipes.needs import (
     Room,
@@ -82,14 +83,14 @@ def plan(
         store = Store(ZarrGroup(Location.of(source if output is None else output), 3))
     if found["disk_bytes"] and (problem := disk_problem(store, found["disk_bytes"])):
         found["problems"].append(problem)
-    return {
+    about = {
         "recipe": order.recipe,
         "store": str(store.location),
         "workers": planner.room.workers,
         "disk_free_bytes": free_bytes(store.location),
         "fits": not found["problems"],
-        **found,
     }
+    return Facts("Plan", about | found)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import operator
 import pickle
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -155,9 +156,6 @@ class _Flight:
             ) from error
         self._left = operator.length_hint(items, engine.workers * _MAX_BATCH_ITEMS)
         self._items = iter(items)
-        self._executor = engine.client.get_executor(
-            pure=False, resources={GPU: _GPU_SHARE} if gpu else None
-        )
         self._flying: dict[Future, list] = {}
         self._batch_items, self._sent, self._threads = 1, 0, 0
         self._looked_at, self._alone_since = -_LOOK_INTERVAL_S, time.monotonic()
@@ -199,7 +197,11 @@ class _Flight:
         function = self._function if with_function else None
         batch = _Batch(__version__, self._token, function, cloudpickle.dumps(items))
         key = f"volproc-{self._token}-{self._sent}"
-        self._flying[self._executor.submit(batch, key=key)] = items
+        client, resources = self._engine.client, {GPU: _GPU_SHARE} if self._gpu else None
+        task = client.submit(batch, key=key, resources=resources)
+        self._flying[asyncio.run_coroutine_threadsafe(_fetch(task), client.loop.asyncio_loop)] = (
+            items
+        )
         self._sent += 1
 
     def _look(self) -> None:
@@ -214,6 +216,14 @@ class _Flight:
         elif now - self._alone_since > _PATIENCE_S:
             say(f"Waiting for a worker{' with a GPU' if self._gpu else ''} to start.")
             self._alone_since = now + 20 * _PATIENCE_S
+
+
+async def _fetch(task: Awaitable[Value]) -> Value:
+    """A result may die with its worker, and be waited for again. The coordinator must not block.
+
+    Dask's own executor would do this, but takes a result that arrives just then for an error.
+    """
+    return await task
 
 
 def _answer_of(future: Future) -> tuple[bytes, float] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,7 +55,7 @@ class Jobs:
 
     @property
     def walltime_s(self) -> int | None:
-        """ "10:00" is refused: it is minutes to Slurm and hours to LSF.
+        """A time such as 10:00 is refused: it is minutes to Slurm and hours to LSF.
 
         >>> [Jobs(walltime=text).walltime_s for text in ("04:00:00", "1-00:00:00", "90 min")]
         [14400, 86400, 5400]
@@ -97,6 +97,8 @@ def read_cluster_file(path: str | os.PathLike[str]) -> ClusterFile:
         sorts = {sort: _jobs(sort, content.pop(sort)) for sort in ("cpu", "gpu") if sort in content}
         if isinstance(content.get("setup"), str):
             content["setup"] = content["setup"].splitlines()
+        if stray := _names(Jobs) & content.keys():
+            raise VolprocError(f"Put {', '.join(sorted(stray))} under [cpu] or [gpu].")
         file = build_parameters(ClusterFile, content)
         folder = Path(path).absolute().parent / _expand(file.shared_folder)
         file = replace(file, kind=file.kind.strip().lower(), shared_folder=str(folder), **sorts)  # type: ignore[arg-type]
@@ -104,6 +106,10 @@ def read_cluster_file(path: str | os.PathLike[str]) -> ClusterFile:
     except VolprocError as error:
         raise VolprocError(f"In {path}: {error}") from error
     return replace(file, python=file.python and str(_expand(file.python)))
+
+
+def _names(kind: type) -> set[str]:
+    return {field.name for field in fields(kind)}
 
 
 def _expand(path: str) -> Path:
@@ -120,6 +126,10 @@ def _jobs(sort: str, table: Any) -> Jobs:
     }
     if isinstance(table.get("directives"), str):
         table["directives"] = table["directives"].splitlines()
+    if stray := _names(ClusterFile) & table.keys():
+        raise VolprocError(
+            f"Put {', '.join(sorted(stray))} above [{sort}], at the top of the file."
+        )
     for key, example in (("memory", "32 GB"), ("walltime", "04:00:00")):
         if isinstance(table.get(key), int | float):
             raise VolprocError(f'{key} under [{sort}] has no unit. Write it as "{example}".')

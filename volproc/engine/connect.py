@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from distributed import Client
+from distributed import Client, Security, comm
 
 from volproc.engine.cluster import ClusterEngine
 from volproc.engine.cluster_file import ClusterFile, read_cluster_file
@@ -21,7 +23,7 @@ def connect(compute: Compute) -> ClusterEngine | None:
     if isinstance(compute.scheduler, Client):
         return ClusterEngine(compute.scheduler)
     if compute.scheduler:
-        return _connect_to(str(getattr(compute.scheduler, "scheduler_address", compute.scheduler)))
+        return _connect_to(str(compute.scheduler))
     if compute.cluster:
         return _start(read_cluster_file(compute.cluster), compute.device)
     if compute.workers:
@@ -32,13 +34,22 @@ def connect(compute: Compute) -> ClusterEngine | None:
         return _start(ClusterFile("allocation"), compute.device) if spans_nodes() else None
 
 
+async def _greet(address: str) -> None:
+    """A client waits for ever on a port that accepts and says nothing, as the dashboard's does."""
+    keys = Security().get_connection_args("client")
+    greeting = comm.connect(address, _CONNECT_TIMEOUT_S, **keys)
+    await (await asyncio.wait_for(greeting, 2 * _CONNECT_TIMEOUT_S)).close()
+
+
 def _connect_to(address: str) -> ClusterEngine:
 
     try:
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread is running a loop already
+            thread.submit(asyncio.run, _greet(address)).result()
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise VolprocError(
-            f"No Dask scheduler answers at {address} ({error}). Give the address that "
+            f"No Dask scheduler answers at {address} ({str(error) or 'timed out'}). Give the address that "
             "`dask scheduler` printed, such as tcp://node1:8786."
         ) from error
     owned = ExitStack()

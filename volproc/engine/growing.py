@@ -69,6 +69,9 @@ class GrowingEngine(EmbeddedEngine):
             self.kind = "threads, then local processes"
             cluster.map(function, left, on_result)
 
+    def call(self, function: Callable[[], Value], *, gpu: bool = False) -> Value:
+        return super().call(function, gpu=True)  # one task gains nothing by moving
+
     def _start_processes(self) -> OwnCluster | None:
         from volproc.engine.cluster_file import ClusterFile, Jobs
         from volproc.engine.own_cluster import OwnCluster

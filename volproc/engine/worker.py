@@ -115,7 +115,9 @@ def _die_with_supervisor() -> None:
 async def _work(options: argparse.Namespace) -> None:
     import dask
     from distributed import Worker
+    from distributed.comm import get_address_host
     from distributed.core import Status
+    from distributed.utils import get_ip
 
     from volproc.engine.cluster import GPU
 
@@ -129,6 +131,8 @@ async def _work(options: argparse.Namespace) -> None:
         memory_limit=0,  # it holds no results to spill, and a paused worker would never go on
         security=security_from(options.folder / KEY_FILE),
         interface=options.interface,
+        # Only where the scheduler is reached. Dask would listen on every network.
+        host=None if options.interface else get_ip(get_address_host(options.scheduler)),
         dashboard_address="127.0.0.1:0",
         death_timeout=options.death_timeout,
     )
