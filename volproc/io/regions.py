@@ -117,6 +117,8 @@ def _open_layer(given: Any, image: Image) -> Layer:
         from volproc.io.region_outlines import OutlineLayer  # its imports are slow
 
         return OutlineLayer(Path(str(given)).expanduser(), image)
+    if isinstance(given, str) and re.fullmatch(r"[\d\s.:-]*,[\d\s.,:-]*", given):
+        raise VolprocError(f"{given} is no box. Write Z0:Z1,Y0:Y1,X0:X1 in whole voxels.")
     labels = open_image(given)
     if image.info.shape[1] == 1 < labels.info.shape[1] == image.info.shape[0]:
         labels = open_image(given, axes="TYX")

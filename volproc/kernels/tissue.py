@@ -6,6 +6,7 @@ surface then moves in to where the brightness is half that of the rim nearby.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -16,15 +17,17 @@ from skimage.filters import threshold_otsu
 from volproc.errors import VolprocError
 
 _SMOOTHINGS = (0.0, 0.8, 1.5, 2.5)
-_CLEAR_CONTRAST, _LEAST_CONTRAST = 50, 4
+_CLEAR_CONTRAST, _LEAST_CONTRAST, _EDGE_CONTRAST = 50, 5, 3
 """Of the rim over the background, in units of the background's noise."""
 _LOW_SHARE = 0.08
 _BAND_CELLS = (3, 10)
-_MIN_EDGE_SHARE = 0.25
+_MAX_FADING_SHARE = 0.3
 _MIN_PIECE_SHARE = 0.3
 _MIN_CELLS = 200
 _MAX_LAYERS = 32
 _RIM_CELLS = 7
+_MAX_DARKENING = 0.25
+_NO_SURFACE = "its brightness changes only gradually, with no surface"
 
 
 class NoNerveError(VolprocError):
@@ -76,7 +79,7 @@ def _within_padding(
 
 
 def _segment(raw: np.ndarray, allowed: np.ndarray, imaged: np.ndarray) -> np.ndarray:
-    sharpest = None
+    tried = []
     for sigma in _SMOOTHINGS:
         values = ndimage.gaussian_filter(raw, sigma) if sigma else raw
         bright = _bright(values, allowed)
@@ -86,19 +89,45 @@ def _segment(raw: np.ndarray, allowed: np.ndarray, imaged: np.ndarray) -> np.nda
         noise = (low - lowest) / 0.97
         background = low + 0.67 * noise
         contrast = np.median(values[bright]) - background
-        if sharpest is None and contrast > _LEAST_CONTRAST * noise:
-            sharpest = values - background  # smoothing would move the surface of a thin rim out
+        tried.append((noise, values))
         if contrast > _CLEAR_CONTRAST * noise:
             break
-    if sharpest is None:
+    if contrast <= _LEAST_CONTRAST * noise:
         raise NoNerveError("nothing in it stands out from the background")
+    # Smoothing moves the surface of a thin rim out, so that is placed with as little as will do.
+    rim = np.median(raw[bright & (values >= np.percentile(values[bright], 80))]) - background
+    sharpest = next((v for own, v in tried if rim > _EDGE_CONTRAST * own), values) - background
     low = min(max(_LOW_SHARE * contrast, 5 * noise), contrast / 2)
-    loose = _open(_fill_sections((values > background + low) & imaged)) & allowed
+    # The blur round a bright part must not reach further out than that round a dim one.
+    nearby = ndimage.maximum_filter(values, 2 * math.ceil(2 * sigma) + 3) - background
+    above = values - background > np.maximum(low, _LOW_SHARE * nearby)
+    loose = _open(_fill_sections(above & imaged)) & allowed
     if loose.sum() < _MIN_CELLS or loose.all():
         raise NoNerveError("it has no solid piece of tissue with a surface")
     (crop,) = ndimage.find_objects(_grow(loose, 4).view(np.uint8))
     loose[crop] = _tighten(loose[crop], sharpest[crop], allowed[crop], low)
+    _check_surface(loose, raw, allowed & imaged)
     return loose
+
+
+def _check_surface(mask: np.ndarray, values: np.ndarray, allowed: np.ndarray) -> None:
+    """Refuse haze and uneven light, which go on fading far outside, and a plain padded field."""
+    if not mask.any():
+        raise NoNerveError(_NO_SURFACE)
+    near, clear, further, far = (_grow(mask, cells) for cells in (6, 10, 14, 18))
+    shells = [mask & _grow(~mask, 6), near & ~mask, clear & ~near, far & ~further]
+    samples = [values[shell & allowed] for shell in shells]
+    if min(map(len, samples)) > _MIN_CELLS:
+        inner, outer, beyond, distant = map(np.median, samples)
+        if beyond - distant > _MAX_FADING_SHARE * (inner - outer):
+            raise NoNerveError(_NO_SURFACE)
+    bounded = mask[ndimage.find_objects(mask.view(np.uint8))[0]]
+    if (
+        bounded.mean() > 0.97
+        and np.equal(bounded.shape, mask.shape).sum() >= 2
+        and (values[~near] == values.min()).all()
+    ):
+        raise NoNerveError("it is one even field with padding round it")
 
 
 def _bright(values: np.ndarray, allowed: np.ndarray) -> np.ndarray:
@@ -124,14 +153,13 @@ def _tighten(loose: np.ndarray, values: np.ndarray, allowed: np.ndarray, low: fl
     levels = np.array([np.median(values[depth == layer]) for layer in depths])
     topped = (levels > low) & (np.append(levels[1:], 0) < 1.05 * levels)
     peak = int(topped.argmax())
-    beyond = np.median(values[_grow(loose, 2) & outside])
-    if not topped.any() or levels[peak] - beyond < _MIN_EDGE_SHARE * np.median(values[loose]):
-        raise NoNerveError("its brightness changes only gradually, with no surface")
+    if not topped.any():
+        raise NoNerveError(_NO_SURFACE)
     # Where the tissue darkens inwards, blur hides how bright it is at the very surface.
     blur = peak - np.interp(levels[peak] / 2, levels[: peak + 1], np.arange(peak + 1))
     darkening = 1 - np.interp(peak + blur, np.arange(len(levels)), levels) / levels[peak]
     floor = _LOW_SHARE * levels[peak]
-    share = (1 + np.clip(darkening, 0, 0.5)) / 2
+    share = (1 + np.clip(darkening, 0, _MAX_DARKENING)) / 2
     rim, shell = depth == depths[peak], loose & (depth < depths[peak])
     nearest = tuple(ndimage.distance_transform_edt(~rim, None, False, True)[:, shell])
     weights = ndimage.uniform_filter(rim.astype(np.float32), _RIM_CELLS)[nearest]

@@ -82,3 +82,14 @@ def _words(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "unknown" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+class Facts(dict[str, Any]):
+    """A dict that a notebook shows as a table."""
+
+    def __init__(self, title: str, facts: Mapping[str, Any]) -> None:
+        super().__init__(facts)
+        self._title = title
+
+    def _repr_html_(self) -> str:
+        return facts_html(self._title, self)

@@ -23,7 +23,7 @@ from volproc.recipes.request import Request
 
 RESULT_NAME = "profile"
 _MIN_PLANES = 3
-_SWOLLEN_RATIO = 2.5
+_SWOLLEN_RATIO = 2
 _LEFT_OUT_SHARE = 0.1
 _Level = Annotated[float, Meta(ge=-1e30, le=1e30)]
 _ByChannel = _Level | tuple[_Level | None, ...] | dict[str, _Level] | None
@@ -195,7 +195,7 @@ class _Profile:
                 for name, low, at in levels
             ],
             "objects": self.objects and self.objects.name,
-            "notes": self._notes(profile),
+            "notes": self._notes(),
         }
         text = (
             f"a nerve {nerve.line.length_um:,.0f} µm long, of {volume_mm3:.3g} mm³, "
@@ -217,11 +217,12 @@ class _Profile:
             )
         return summary | {"text": "\n".join(lines)}
 
-    def _notes(self, profile: tables.Columns) -> list[str]:
-        areas = profile["volume_mm3"] / (profile["end_um"] - profile["start_um"])
+    def _notes(self) -> list[str]:
+        parts = tables.Bins(np.linspace(0, self.nerve.line.length_um, 31))
+        areas = parts.volumes_mm3(self.nerve)
         notes = []
         if areas.max() > _SWOLLEN_RATIO * np.median(areas):
-            at_um = profile["distance_um"][areas.argmax()]
+            at_um = parts.edges_um[areas.argmax()]
             notes.append(
                 f"The tissue is far thicker than elsewhere at {at_um:,.0f} µm. If that is the eye "
                 "or the chiasm, leave it out with --region, or set points."

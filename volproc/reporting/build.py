@@ -64,7 +64,10 @@ def build_sections(
             Section(title, _describe(result), parts + methods_parts(result, brief=brief))
         )
     if members or len(samples) > 1 or notes.failed:
-        sections.insert(0, _summary_section(samples, members, thresholds, notes))
+        readable = [
+            s for s in samples if not any(f"{s.name}: {r.name}" in notes.failed for r in s.results)
+        ]
+        sections.insert(0, _summary_section(readable, members, thresholds, notes))
     return sections
 
 

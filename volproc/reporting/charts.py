@@ -18,7 +18,7 @@ from volproc.reporting.page import Chart, Data
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 GREY = "#9aa7b4"
-_BINS = 32
+_MAX_BINS = 40
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "volproc",
@@ -69,13 +69,14 @@ def histogram(title: str, name: str, x: str, **series: np.ndarray) -> Chart:
     values = np.concatenate(list(series.values()))
     low, high = values.min(), values.max()
     wide = low > 0 and high > 40 * low
+    bins = int(np.clip(2 * np.sqrt(len(values)), 8, _MAX_BINS))
     if wide:
-        edges = np.geomspace(low, high, _BINS + 1)
+        edges = np.geomspace(low, high, bins + 1)
     elif values.dtype.kind in "iu":
-        step = (high - low) // _BINS + 1
+        step = (high - low) // bins + 1
         edges = np.arange(low, high + step + 1, step) - 0.5
     else:
-        edges = np.histogram_bin_edges(values, _BINS)
+        edges = np.histogram_bin_edges(values, bins)
     counts = {kind: np.histogram(part, edges)[0] for kind, part in series.items() if len(part)}
 
     def draw(axes: Axes) -> None:

@@ -29,6 +29,7 @@ def settings_of(identity: dict[str, Any], counting: dict[str, Any] | None = None
     if placed := identity.get("objects"):
         settings |= {f"the objects' {name}": value for name, value in settings_of(placed).items()}
     elif identity["recipe"] != "nerve-profile":
+        settings["channel"] = identity["channel"]
         # A rule in voxels is another rule at another voxel size.
         sizes = identity.get("voxel_size_um") or ()
         settings["voxel size"] = [size and float(f"{size:.2g}") for size in sizes]
