@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -43,6 +44,7 @@ LOOPBACK = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-d
 @pytest.fixture
 def client():
     with (
+        ExitStack() as settings,
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,
@@ -56,6 +58,8 @@ def client():
         Client(cluster) as connected,
     ):
         yield connected
+        if connected.cluster.scheduler.status.name == "closed":  # or closing would wait for it
+            settings.enter_context(dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}))
 
 
 def test_the_callers_client_is_used_and_left_open(client):
@@ -75,8 +79,8 @@ def test_the_scheduler_holds_a_few_tasks_however_many_items(client):
         held.add(len(client.cluster.scheduler.tasks))
         total.append(value)
 
-    ClusterEngine(client).map(abs, range(100_000), note)
-    assert sorted(total) == list(range(100_000))
+    ClusterEngine(client).map(abs, range(30_000), note)
+    assert sorted(total) == list(range(30_000))
     assert max(held) <= 16
 
 

@@ -54,7 +54,8 @@ def test_the_shipped_files_make_job_scripts(name, tmp_path):
     ],
 )
 def test_one_file_serves_each_batch_system(read, tmp_path, kind, lines):
-    top = f'kind = "{kind}"\naccount = "lab"\npython = "/my envs/a;b/python"\nsetup = ["module load x"]\n'
+    top = f'kind = "{kind}"\naccount = "lab"\npython = "/my envs/a;b/python"\n'
+    top += 'setup = ["module load x"]\n'
     *head, setup, program = launcher(read(top + GPU), tmp_path).job("a").job_script().splitlines()
     assert set(lines) <= {line.partition(" ")[2] for line in head}
     assert setup == "module load x"
@@ -121,9 +122,10 @@ def test_a_mistake_is_named(read, text, message):
 
 def test_what_cannot_work_is_refused_before_any_job(read, tmp_path, monkeypatch):
     options = {"output": tmp_path / "a.zarr", "cluster": tmp_path / "cluster.toml"}
-    run = lambda **more: volproc.run(
-        "blebs", np.ones((2, 8, 8)), model="starter", **options, **more
-    )  # noqa: E731
+
+    def run(**more):
+        volproc.run("blebs", np.ones((2, 8, 8)), model="starter", **options, **more)
+
     read('kind = "local"')
     with pytest.raises(VolprocError, match="no job of this cluster has a GPU"):
         run(device="cuda")

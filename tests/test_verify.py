@@ -101,7 +101,7 @@ def test_a_collection_is_looked_at_store_by_store(tmp_path, capsys):
         tifffile.imwrite(tmp_path / "raw" / f"{name}.tif", MASK)
     label(tmp_path / "raw", tmp_path / "out")
     assert volproc.status(tmp_path / "out")["finished"]
-    os.remove(tmp_path / "out/right/n2.ome.zarr/labels/objects/0/c/0/0/0")
+    (tmp_path / "out/right/n2.ome.zarr/labels/objects/0/c/0/0/0").unlink()
     status, found = reply(capsys, "verify", tmp_path / "out")
     assert status == 1
     assert {n: s["intact"] for n, s in found["stores"].items()} == {

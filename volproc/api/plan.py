@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from volproc.api.each import members_of
 from volproc.api.run import place_order
+from volproc.engine.cluster_file import read_cluster_file
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
 from volproc.io.collection import Member
@@ -72,9 +73,7 @@ def plan(
     reading = Reading(series, axes, voxel_size_um)
     as_study = hasattr(module, "run_collection")
     members = members_of(source, output, reading, split_series=not as_study)
-    with start_engine(order.compute) as engine:
-        require_device(order, engine)
-        planner = _Planner(module, order, Room.of(engine), region, mask)
+    planner = _Planner(module, order, _room_for(order), region, mask)
     if members is None:
         target = Target.open(source, output, reading, ngff)
         found, store = planner.image(target, _BUDGET_S), target.store
@@ -91,6 +90,19 @@ def plan(
         "fits": not found["problems"],
     }
     return Facts("Plan", about | found)
+
+
+def _room_for(order: Order) -> Room:
+    """A cluster file is only read, so it can be planned for on any machine."""
+    if order.compute.cluster:
+        from volproc.engine.own_cluster import capacity, require_gpu_jobs
+
+        file = read_cluster_file(order.compute.cluster)
+        require_gpu_jobs(file, order.compute.device)
+        return Room(file.kind, *capacity(file))
+    with start_engine(order.compute) as engine:
+        require_device(order, engine)
+        return Room.of(engine)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -199,9 +199,8 @@ class _Flight:
         key = f"volproc-{self._token}-{self._sent}"
         client, resources = self._engine.client, {GPU: _GPU_SHARE} if self._gpu else None
         task = client.submit(batch, key=key, resources=resources)
-        self._flying[asyncio.run_coroutine_threadsafe(_fetch(task), client.loop.asyncio_loop)] = (
-            items
-        )
+        loop = client.loop.asyncio_loop  # type: ignore[union-attr]
+        self._flying[asyncio.run_coroutine_threadsafe(_fetch(task), loop)] = items
         self._sent += 1
 
     def _look(self) -> None:

@@ -48,7 +48,7 @@ class Jobs:
         """
         if self.memory is None:
             return None
-        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B)?", self.memory.strip().upper())
+        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([MGT])(I?B)?", self.memory.strip().upper())
         if not match or not float(match[1]):
             raise VolprocError(f'memory cannot be {self.memory!r}. Write it as "32 GB".')
         return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
@@ -66,7 +66,7 @@ class Jobs:
         if clock := re.fullmatch(r"(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", text):
             parts = zip(clock.groups("0"), "dhms", strict=True)
             seconds = sum(int(count) * _UNIT_S[unit] for count, unit in parts)
-        elif span := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *(m|min|minutes?|h|hours?|d|days?)", text):
+        elif span := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*(m|min|minutes?|h|hours?|d|days?)", text):
             seconds = round(float(span[1]) * _UNIT_S[span[2][0]])
         if seconds < _MIN_WALLTIME_S:
             raise VolprocError(

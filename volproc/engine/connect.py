@@ -12,7 +12,7 @@ from volproc.engine.cluster import ClusterEngine
 from volproc.engine.cluster_file import ClusterFile, read_cluster_file
 from volproc.engine.compute import Compute
 from volproc.engine.engine import spans_nodes
-from volproc.engine.own_cluster import OwnCluster
+from volproc.engine.own_cluster import OwnCluster, require_gpu_jobs
 from volproc.errors import VolprocError
 
 _CONNECT_TIMEOUT_S = 10
@@ -49,8 +49,8 @@ def _connect_to(address: str) -> ClusterEngine:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise VolprocError(
-            f"No Dask scheduler answers at {address} ({str(error) or 'timed out'}). Give the address that "
-            "`dask scheduler` printed, such as tcp://node1:8786."
+            f"No Dask scheduler answers at {address} ({str(error) or 'timed out'}). "
+            "Give the address that `dask scheduler` printed, such as tcp://node1:8786."
         ) from error
     owned = ExitStack()
     owned.callback(client.close)
@@ -58,11 +58,5 @@ def _connect_to(address: str) -> ClusterEngine:
 
 
 def _start(file: ClusterFile, device: str) -> OwnCluster:
-    cluster = OwnCluster(file)
-    if device.startswith("cuda") and not cluster.has_gpus():
-        cluster.close()
-        raise VolprocError(
-            f"--device {device} was asked for, and no job of this cluster has a GPU. "
-            "Ask for one, in a cluster file under [gpu], or use --device cpu."
-        )
-    return cluster
+    require_gpu_jobs(file, device)
+    return OwnCluster(file)

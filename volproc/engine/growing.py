@@ -13,6 +13,7 @@ import cloudpickle
 
 from volproc.engine.engine import EmbeddedEngine, Item, Value
 from volproc.engine.machine import memory_bytes
+from volproc.errors import VolprocError
 
 if TYPE_CHECKING:
     from volproc.engine.own_cluster import OwnCluster
@@ -61,8 +62,11 @@ class GrowingEngine(EmbeddedEngine):
 
         def note(value: Value) -> None:
             on_result(value)
-            if self._processes is None and time.monotonic() - started > GROW_AFTER_S and can_move():
-                self._processes = self._starter.submit(self._start_processes)
+            if time.monotonic() - started > GROW_AFTER_S and can_move():
+                self._processes = self._processes or self._starter.submit(self._start_processes)
+                if cluster := self._started():
+                    with suppress(VolprocError):
+                        cluster.start_workers()  # again, if they have been given back
 
         left = self.map_until(function, items, note, lambda: bool(self._ready()) and can_move())
         if left and (cluster := self._started()):

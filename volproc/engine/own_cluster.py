@@ -44,6 +44,14 @@ def job_sorts(file: ClusterFile) -> list[tuple[Jobs, list[str]]]:
     return [(replace(jobs, cores=jobs.cores or cores()), []) for jobs in sorts]
 
 
+def require_gpu_jobs(file: ClusterFile, device: str) -> None:
+    if device.startswith("cuda") and not any(jobs.gpus for jobs, _ in job_sorts(file)):
+        raise VolprocError(
+            f"--device {device} was asked for, and no job of this cluster has a GPU. "
+            "Ask for one, in a cluster file under [gpu], or use --device cpu."
+        )
+
+
 def capacity(file: ClusterFile) -> tuple[int, int | None]:
     """The most tasks that a cluster runs at once, and the least memory that one has."""
     sorts = [jobs for jobs, _ in job_sorts(file)]
@@ -131,7 +139,10 @@ class OwnCluster(ClusterEngine):
         interface = self._file.interface
         if interface and interface not in psutil.net_if_addrs():
             raise unknown("network interface", interface, psutil.net_if_addrs())
-        one_machine = self.kind == "local" or (self.kind == "allocation" and sorts == 1)
+        on_only_node = (
+            sorts == 1 and "SLURMD_NODENAME" in os.environ
+        )  # salloc stays on the login node
+        one_machine = self.kind == "local" or (self.kind == "allocation" and on_only_node)
         security = security_from(folder / KEY_FILE)
         options = {
             "host": "127.0.0.1" if one_machine and not interface else None,

@@ -32,7 +32,7 @@ QUIET_DASK: dict[str, Any] = {
 """No web pages, and no sampling of what the workers do."""
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MAX_RESTARTS = 10
-_POLL_S = 0.05
+_POLL_S = 0.1
 
 
 def security_from(key_file: Path) -> Security:
@@ -78,7 +78,7 @@ def _supervise(options: argparse.Namespace) -> int:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], *own]
         environment = os.environ | environments[slot]
         environment.pop("MALLOC_TRIM_THRESHOLD_", None)
-        return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
 
     workers = {slot: start(slot) for slot in range(len(environments))}
     while workers and not stopping.is_set():
@@ -107,12 +107,8 @@ def gpus_in(listed: str) -> list[str]:
     return [name for name in names if name not in ("", "-1", "NoDevFiles")]
 
 
-def _die_with_supervisor() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
 async def _work(options: argparse.Namespace) -> None:
+    supervisor = os.getppid()
     import dask
     from distributed import Worker
     from distributed.comm import get_address_host
@@ -140,7 +136,7 @@ async def _work(options: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: retiring.set())
     while worker.status == Status.running and not retiring.is_set():
         await asyncio.sleep(_POLL_S)
-        if time.monotonic() > options.retire_at:
+        if time.monotonic() > options.retire_at or os.getppid() != supervisor:
             retiring.set()
     if worker.status == Status.running:
         # Said in advance, so that the scheduler does not blame the tasks that it was running.
@@ -169,7 +165,6 @@ def main() -> int:
     if options.slot is None:
         return _supervise(options)
     options.retire_at = time.monotonic() + options.lifetime
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
     asyncio.run(_work(options))
     return 0
 
