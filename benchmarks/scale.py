@@ -135,7 +135,7 @@ def _next_to_nothing(box: Box) -> Outcome:
 
 
 def _a_blocks_time(box: Box) -> Outcome:
-    time.sleep(0.3)  # long enough to be sent alone, as a real block is
+    time.sleep(0.4)  # long enough to be sent alone, so that a block is a batch
     return Outcome(value=True)
 
 

@@ -27,7 +27,9 @@ GPU = "GPU"
 """The Dask resource that marks a worker with a GPU."""
 _GPU_SHARE = 2**-10
 """A task claims next to nothing of it, so that others read and write while one computes."""
-_BATCH_S = 0.5
+_BATCH_S = (0.5, 5.0)
+_BATCH_S_A_THREAD = 0.01
+"""A batch costs the coordinator some milliseconds, so with more workers each must last longer."""
 _MAX_BATCH_ITEMS = 512
 _SMALL_FUNCTION_BYTES = 2**16
 _LOOK_INTERVAL_S = 1.0
@@ -183,7 +185,8 @@ class _Flight:
                 continue
             landed += pickle.loads(answer[0])
             self._left -= len(batch)
-            fitting = int(_BATCH_S * len(batch) / max(answer[1], 1e-6))
+            wanted_s = min(max(_BATCH_S_A_THREAD * self._threads, _BATCH_S[0]), _BATCH_S[1])
+            fitting = int(wanted_s * len(batch) / max(answer[1], 1e-6))
             self._batch_items = max(1, min(fitting, 2 * len(batch), _MAX_BATCH_ITEMS))
         return landed
 
