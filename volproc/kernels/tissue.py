@@ -6,6 +6,7 @@ surface then moves in to where the brightness is half that of the rim nearby.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import reduce
@@ -26,7 +27,7 @@ _MIN_PIECE_SHARE = 0.3
 _MIN_CELLS = 200
 _MAX_LAYERS = 32
 _RIM_CELLS = 7
-_MAX_DARKENING = 0.25
+_GAIN_PER_CELL = 0.15
 _NO_SURFACE = "its brightness changes only gradually, with no surface"
 
 
@@ -70,6 +71,9 @@ def _within_padding(
 ) -> Tissue | None:
     """None if the constant is the background itself, and so lies all round the tissue."""
     imaged = ~_grow(padding, 2)
+    if not imaged.any():
+        return None
+    values = np.where(imaged, values, np.percentile(values[imaged], 25))
     try:
         tissue = _choose_piece(_segment(values, allowed & imaged, imaged), imaged, seeds)
     except NoNerveError:
@@ -101,6 +105,10 @@ def _segment(raw: np.ndarray, allowed: np.ndarray, imaged: np.ndarray) -> np.nda
     # The blur round a bright part must not reach further out than that round a dim one.
     nearby = ndimage.maximum_filter(values, 2 * math.ceil(2 * sigma) + 3) - background
     above = values - background > np.maximum(low, _LOW_SHARE * nearby)
+    for axis, end in itertools.product(range(3), (0, -1)):
+        # Smoothing may carry the tissue out to a face of the volume that it does not touch.
+        face = ndimage.uniform_filter(sharpest.take(end, axis), _RIM_CELLS)
+        np.moveaxis(above, axis, 0)[end] &= face > low
     loose = _open(_fill_sections(above & imaged)) & allowed
     if loose.sum() < _MIN_CELLS or loose.all():
         raise NoNerveError("it has no solid piece of tissue with a surface")
@@ -155,11 +163,7 @@ def _tighten(loose: np.ndarray, values: np.ndarray, allowed: np.ndarray, low: fl
     peak = int(topped.argmax())
     if not topped.any():
         raise NoNerveError(_NO_SURFACE)
-    # Where the tissue darkens inwards, blur hides how bright it is at the very surface.
-    blur = peak - np.interp(levels[peak] / 2, levels[: peak + 1], np.arange(peak + 1))
-    darkening = 1 - np.interp(peak + blur, np.arange(len(levels)), levels) / levels[peak]
-    floor = _LOW_SHARE * levels[peak]
-    share = (1 + np.clip(darkening, 0, _MAX_DARKENING)) / 2
+    share, floor = _surface_level(levels, peak) / levels[peak] / 2, _LOW_SHARE * levels[peak]
     rim, shell = depth == depths[peak], loose & (depth < depths[peak])
     nearest = tuple(ndimage.distance_transform_edt(~rim, None, False, True)[:, shell])
     weights = ndimage.uniform_filter(rim.astype(np.float32), _RIM_CELLS)[nearest]
@@ -167,6 +171,21 @@ def _tighten(loose: np.ndarray, values: np.ndarray, allowed: np.ndarray, low: fl
     tight = loose.copy()
     tight[shell] = values[shell] > np.maximum(share * sums / weights, floor)
     return _open(_fill_sections(tight)) & allowed
+
+
+def _surface_level(levels: np.ndarray, peak: int) -> float:
+    """The brightness at the very surface, from that of each layer of depth.
+
+    Where tissue darkens inwards, blur hides its brightest part. So the slope inside the peak is
+    followed back out to the edge, but trusted only as far as the blur is wide.
+    """
+    edge = np.interp(levels[peak] / 2, levels[: peak + 1], np.arange(peak + 1))
+    inner = np.arange(peak + 1, min(peak + 2 * math.ceil(peak - edge) + 1, len(levels)))
+    followed = levels[inner] + (levels[inner - 1] - levels[inner]) * (inner - edge)
+    blur = levels[: peak + 2].argmax() - edge
+    return min(
+        followed.max(initial=levels[peak]), levels[peak] * (1 + _GAIN_PER_CELL * min(blur, 3))
+    )
 
 
 def _choose_piece(found: np.ndarray, imaged: np.ndarray, seeds: np.ndarray | None) -> Tissue:

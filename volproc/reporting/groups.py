@@ -127,6 +127,7 @@ def _band_chart(title: str, data: Data, groups: list[str], x: str, y: str) -> Ch
                 mean.index, mean - error, mean + error, color=colour, alpha=0.18, lw=0
             )
             axes.plot(mean.index, np.asarray(mean), ".-", color=colour, markersize=3)
+        axes.update_datalim([(data.frame["position_um"].min(), 0)])
         axes.legend(axes.lines, groups)
 
     return charts.chart(title, data, draw, x, y)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -143,7 +144,7 @@ def read_members(
         if sample.name in members:
             raise row.error("sample", "An earlier row has the same one. Keep one of them.")
         animal, group = (
-            spellings.setdefault((column, row.cells[column].casefold()), row.cells[column])
+            spellings.setdefault((column, _folded(row.cells[column])), row.cells[column])
             for column in ("animal", "group")
         )
         members[sample.name] = Member(sample, animal, group, _origin_um(row) or 0.0)
@@ -151,13 +152,16 @@ def read_members(
     return list(members.values())
 
 
+def _folded(text: str) -> str:
+    """Accents can be spelt in two ways, and macOS uses the rarer in file names."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _matching(text: str, samples: Sequence[Sample]) -> list[Sample]:
     """By the end of the path. Letter case counts only if it must."""
     end = "/" + _SUFFIX.sub("", text.replace("\\", "/").removeprefix("./").strip("/"))
     exact = [sample for sample in samples if sample.path.endswith(end) or sample.name == text]
-    return exact or [
-        sample for sample in samples if sample.path.casefold().endswith(end.casefold())
-    ]
+    return exact or [sample for sample in samples if _folded(sample.path).endswith(_folded(end))]
 
 
 def _origin_um(row: Row) -> float | None:

@@ -19,7 +19,7 @@ from volproc.reporting.pictures import MAX_SIDE_PX, Contrast, outlines, picture,
 from volproc.reporting.projections import Projection, project, readable_planes
 
 _MAX_OUTLINED = 3000
-_NEVER_OUTLINED = 30_000
+_NEVER_OUTLINED = 10_000
 _CLOSE_UP_PX = 320
 _TILE_SIDES_PX = (32, 256)
 _MIN_SIDE_VIEW_SHARE = 0.04
@@ -49,7 +49,8 @@ class Views:
         if crowded:
             count = max(depth * _MAX_OUTLINED // len(self._kept), 1)
             first = min(max(int(self._kept["z"].median()) - count // 2, 0), depth - count)
-            pictures.append(self._from_above(0, range(first, first + count), self._max_side_px)[0])
+            slab, _, slab_ids = self._from_above(0, range(first, first + count), self._max_side_px)
+            pictures += [slab] * (slab_ids is not None)
         elif ids is not None and len(planes) == depth > 1 and not self._brief:
             pictures += self._from_side(pixels, ids)
         return Group("Overview", pictures)
