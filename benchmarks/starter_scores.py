@@ -132,9 +132,10 @@ def main() -> None:
     if args.axons:
         volume = read_whole(args.axons).pixels[0, 0]
         print(f"{'real axons alone':36} count {count(args.scratch / 'axons', volume, args.model)}")
-        image, truth = plant_blebs(volume, args.seed)
-        count(args.scratch / "planted", image, args.model)
-        show("blebs planted in real axons", score(args.scratch / "planted", truth))
+        for first, blebs in ((0, 100), (150, 50)):  # the planes before 150 chose the threshold
+            image, truth = plant_blebs(volume[first:], args.seed + first, blebs)
+            count(folder := args.scratch / f"planted{first}", image, args.model)
+            show(f"planted in axons, planes {first} on", score(folder, truth))
     if args.optic_nerve:
         (plane,) = args.optic_nerve.glob("*_input.tif")
         folder, rules = args.scratch / "optic", ["--set=min_planes=1", "--set=min_voxels=10"]

@@ -28,6 +28,8 @@ from volproc.training.loop import fit
 ARCHITECTURE = {"widths": (10, 20, 30), "scout_widths": (16, 32, 16, 16)}
 STEPS = 16_000
 SEED = 0
+THRESHOLD = 0.78
+"""Higher than these crowded planes would choose: in real tissue most bright spots are no blebs."""
 _BATCH = 8
 _STEPS_PER_PLANE = 3
 _FIRST_NERVE_SEED = 1_000_000
@@ -56,7 +58,7 @@ def make_starter(output: Path, steps: int = STEPS) -> Model:
         checkpoint=checkpoint,
         title="BlebNet",
     )
-    threshold, score = validation.choose_threshold(validation.logits(model.network))
+    score = validation.score(validation.logits(model.network), THRESHOLD)
     nerves = [_nerve_planes(index) for index in range(steps // 500 + 2)]
     met = Crops([p for nerve in nerves[1::2] + nerves[2::4] for p in nerve], degraded_share=0)
     unmet = Crops([p for nerve in nerves[::4] for p in nerve], degraded_share=0, misjudgement=0.2)
@@ -64,7 +66,7 @@ def make_starter(output: Path, steps: int = STEPS) -> Model:
     scout = distil(
         model.scout,
         model.network,
-        threshold,
+        THRESHOLD,
         lambda rng, size_px: (crops if rng.random() < 0.35 else met).draw(rng, size_px)[0],
         lambda rng, size_px: unmet.draw(rng, size_px)[0],
         lessons=steps // 2 + 4,
@@ -76,7 +78,7 @@ def make_starter(output: Path, steps: int = STEPS) -> Model:
     card = ModelCard(
         "blebs",
         ARCHITECTURE,
-        threshold,
+        THRESHOLD,
         scores={**scores, "objects": score.true, "scout": scout, "data": "simulated planes"},
         training={"data": "simulated planes", "planes": len(planes), "steps": steps, "seed": SEED},
         starter=True,
