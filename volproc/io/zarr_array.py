@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorstore as ts
 
-from volproc.grid import Box, Shape
+from volproc.grid import Box, Shape, fit_block
 from volproc.io.location import Location, storage_context, storage_errors
 
 Files = dict[str, bytes]
 """File contents by absolute path or URL: what a task hands the engine to write."""
 
+_PIECE_BYTES = 2**24
 _DRIVERS = {2: "zarr", 3: "zarr3"}
 METADATA_NAMES = {2: ".zarray", 3: "zarr.json"}
 
@@ -78,7 +79,18 @@ class ZarrArray:
         return tuple(values[self.axes.index(a)] if a in self.axes else missing for a in "TZYX")
 
     def read(self, box: Box, channel: int = 0) -> np.ndarray:
-        return self.pick(box.slices, channel)
+        max_voxels = _PIECE_BYTES // self.dtype.itemsize
+        if box.size <= max_voxels or not self.location.path:
+            return self.pick(box.slices, channel)
+        # In one read, every chunk's buffers are fresh pages, which cost as much as decoding.
+        piece = fit_block(self.shape, self.chunk, max_voxels, (3, 2, 1, 0))
+        values = np.empty(box.shape, self.dtype)
+        target = ts.array(values, copy=False, write=True, context=storage_context())
+        with storage_errors("read", self.location):
+            source = _as_tzyx(self._array, self.axes, channel)
+            for part in (whole & box for whole in box.tiles(piece)):
+                target[part.slices_in(box)].write(source[part.slices]).result()
+        return values
 
     def pick(self, indices: Sequence[slice | np.ndarray], channel: int = 0) -> np.ndarray:
         """Read the voxels at a slice or an index array for each of (t, z, y, x)."""

@@ -110,13 +110,15 @@ class BlebFinder:
 
     def compute_wanted(self, tiles: Sequence[Tile]) -> None:
         """Compute patches over the wanted cells, and on wherever a bleb runs out of its patch."""
+        batch_cells = _BATCH_CELLS
         while patches := [patch for tile in tiles for patch in self._plan_patches(tile)]:
             for side in _PATCH_COSTS:
                 alike = [patch for patch in patches if patch.side == side]
-                batch = _BATCH_CELLS // (side + 2) ** 2
+                batch = batch_cells // (side + 2) ** 2
                 for first in range(0, len(alike), batch):
                     self._compute_patches(alike[first : first + batch], batch)
             tiles = list({id(patch.tile): patch.tile for patch in patches}.values())
+            batch_cells = _BATCH_CELLS // 4  # few blebs outgrow their first patch
 
     def _plan_patches(self, tile: Tile) -> list[_Patch]:
         squares = cover_cells(tile.wanted & ~tile.computed, list(_PATCH_COSTS))
