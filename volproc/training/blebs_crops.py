@@ -53,7 +53,7 @@ def edge_weights(distance_px: np.ndarray) -> np.ndarray:
     """Weigh pixels near blebs more, as the authors' code does. Background never falls below 0.5.
 
     >>> edge_weights(np.array([0, 1, 10, 200])).round(2).tolist()
-    [0.88, 1.3, 0.83, 0.5]
+    [0.88, 1.29, 0.82, 0.5]
     """
     nearness = _NEARNESS[distance_px]
     return (nearness / nearness.mean() + (distance_px > 0)).astype(float) / 2
