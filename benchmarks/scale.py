@@ -99,9 +99,9 @@ def growth(nerve: Path) -> Iterator[dict]:
 def workers(nerve: Path) -> Iterator[dict]:
     """One worker is held to one core, or its decoding would borrow the other."""
     process, cores = psutil.Process(), psutil.Process().cpu_affinity()
-    for count in (1, 2):
+    for times, count in itertools.product([(2, 1, 1), (5, 2, 1)], (1, 2)):
         process.cpu_affinity(cores[:count])
-        yield main_job(nerve, (2, 1, 1), "--workers", count)
+        yield main_job(nerve, times, "--workers", count)
     process.cpu_affinity(cores)
 
 
