@@ -14,7 +14,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +30,7 @@ from volproc.models.mimo import MimoUNet
 from volproc.models.neuron_finder import NeuronFinder
 from volproc.models.weights import build_network
 from volproc.simulate.brightfield import write_study
-from volproc.training.best_focus import score_left_out
 from volproc.training.best_focus_data import load_stacks
-from volproc.training.best_focus_fit import Settings
-from volproc.training.budget import Budget
-from volproc.training.request import Request
 
 TRAINING_SEEDS = range(11, 15)
 FIRST_TEST_SEED = 1000
@@ -55,7 +50,7 @@ def cross_validate(scratch: Path, args: argparse.Namespace) -> None:
 
 
 def projection(scratch: Path, args: argparse.Namespace) -> None:
-    """The best that outlining a projection can do, and then the same network trained on one."""
+    """Count the blobs of a projection that is outlined perfectly."""
     stacks, _ = load_stacks([scratch / "train"], 5)
     flattened: dict[str, ObjectScore] = {}
     for stack in stacks:
@@ -63,23 +58,7 @@ def projection(scratch: Path, args: argparse.Namespace) -> None:
         found = find_neurons([flat.astype(np.float32)], Limits(0.5, 1, 1, min_circle_fill=0))
         score = score_neurons(found, stack.neurons)
         flattened[stack.animal] = flattened.get(stack.animal, ObjectScore()) + score
-    print("The true outlines, flattened:", score_table(flattened)[1], sep="\n", flush=True)
-
-    darkest = [
-        replace(
-            stack,
-            channels=[values.min(axis=0, keepdims=True) for values in stack.channels],
-            neurons=[replace(neuron, plane=0) for neuron in stack.neurons],
-        )
-        for stack in stacks
-    ]
-    torch.set_num_threads(1)
-    request = Request(
-        [], scratch, Settings(planes=1, steps=args.steps), Budget(), torch.device("cpu")
-    )
-    animals = list(flattened)[: args.folds]
-    trained = {animal: score_left_out(darkest, animal, request) for animal in animals}
-    print("Trained on minimum projections:", score_table(trained)[1], sep="\n")
+    print("The true outlines, flattened:", score_table(flattened)[1], sep="\n")
 
 
 def bias(scratch: Path, args: argparse.Namespace) -> None:
@@ -167,8 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--folds", type=int, default=4)
-    parser.add_argument("--animals", type=int, default=100)
+    parser.add_argument("--animals", type=int, default=57)
     parser.add_argument("--stacks", type=int, nargs="+", default=[500, 1000, 2000])
     args = parser.parse_args()
     args.model = args.model or args.scratch / "model.safetensors"
