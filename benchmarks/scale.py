@@ -47,10 +47,12 @@ def tiled(seed: Path, times: tuple[int, int, int]) -> Path:
         (store / str(level)).mkdir(parents=True, exist_ok=True)
         (store / f"{level}/zarr.json").write_text(json.dumps(array | {"shape": shape[1:]}))
     counts = np.floor_divide(info.shape[1:], array["chunk_grid"]["configuration"]["chunk_shape"])
-    for cell in itertools.product(*map(range, counts * times)):
+    for cell in itertools.product(range(counts[0]), *map(range, (counts * times)[1:])):
         shard = store.joinpath("0/c", *map(str, cell))
         shard.parent.mkdir(parents=True, exist_ok=True)
         shard.symlink_to(seed.resolve().joinpath("0/c", *map(str, np.mod(cell, counts))))
+    for layer in range(counts[0], counts[0] * times[0]):
+        (store / f"0/c/{layer}").symlink_to(str(layer % counts[0]))
     ome = {"version": "0.5", **pyramid.metadata(store.name, "mean", 3)}
     group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}}
     (store / "zarr.json").write_text(json.dumps(group))

@@ -28,7 +28,7 @@ from volproc.ops.target import Target
 from volproc.recipes.request import Order
 
 _PROCESS_BYTES = 200 * 2**20
-_TORCH_BYTES = 250 * 2**20
+_TORCH_BYTES = 500 * 2**20
 _WINDOW_BYTES = 400 * 2**20
 """What the MIMO U-Net holds while it computes one tile."""
 _SAMPLED_PIECES = 4
