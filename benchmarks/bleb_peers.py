@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 
-TILE_PX, HALO_PX, SLAB_PLANES = int(os.environ.get("PEER_TILE_PX", 256)), 24, 16
+HALO_PX, SLAB_PLANES = 24, 16
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -44,8 +44,8 @@ class Network:
     def mask(self, block: np.ndarray) -> np.ndarray:
         """For a block that comes with its halo, which is left empty."""
         mask = np.zeros(block.shape, bool)
-        side = TILE_PX + 2 * HALO_PX
-        starts = [range(0, size - 2 * HALO_PX, TILE_PX) for size in block.shape[1:]]
+        side = self.job["tile_px"] + 2 * HALO_PX
+        starts = [range(0, size - 2 * HALO_PX, self.job["tile_px"]) for size in block.shape[1:]]
         inner = slice(HALO_PX, -HALO_PX)
         for z in range(len(block)):
             for y in starts[0]:
@@ -64,7 +64,7 @@ def monai(job: dict) -> None:
 
     network, image = Network(job), zarr.open_array(job["array"], mode="r")
     mask = np.empty(image.shape, bool)
-    side = TILE_PX + 2 * HALO_PX
+    side = job["tile_px"] + 2 * HALO_PX
 
     def slab(z: int) -> None:
         inferer = SliceInferer(roi_size=(side, side), sw_batch_size=1, overlap=2 * HALO_PX / side)

@@ -62,6 +62,8 @@ def peer(name: str, store: Path, model: str | None, limit_s: float) -> Timing:
         darkest = float(np.percentile(volume.level(3), 1))
         empty_level = darkest + 0.1 * (intensity.centre - darkest)
         job |= {"centre": intensity.centre, "spread": intensity.spread, "empty_level": empty_level}
+    # Small tiles skip more of the space round a nerve, and large ones spend less on their halo.
+    job["tile_px"] = 256 if store.name.startswith("nerve") else 512
     store.with_suffix(".json").write_text(json.dumps(job))
     script = HERE / "bleb_peers.py"
     return time_process(sys.executable, script, name, store.with_suffix(".json"), limit_s=limit_s)

@@ -58,10 +58,12 @@ def training() -> Iterator[dict]:
         }
 
 
-def part(name: str, folder: Path, axons: Path | None) -> Callable[[], Iterable[dict]]:
+def part(
+    name: str, folder: Path, axons: Path | None, peers: list[str]
+) -> Callable[[], Iterable[dict]]:
     """Make a part's inputs, and give the function that times it."""
     if name in ("nerve", "solid", "axons"):
-        return partial(main_job.blebs, main_job.stored(folder, name, axons), PEERS)
+        return partial(main_job.blebs, main_job.stored(folder, name, axons), peers)
     if name == "label":
         return partial(main_job.labelling, main_job.stored(folder, "mask"))
     if name in operations.NERVES:
@@ -108,6 +110,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(names)}; by default all")
     parser.add_argument("--axons", type=Path, help="real light-sheet planes, to tile to size")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="of the main job")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--no-timing", action="store_true", help="make inputs, and print kept rows")
     args = parser.parse_args()
@@ -115,7 +118,7 @@ def main() -> None:
     folder = args.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     for name in args.parts or [name for name in names if name != "axons" or args.axons]:
-        measure = part(name, folder, args.axons)
+        measure = part(name, folder, args.axons, args.peers)
         if not args.no_timing:
             (folder / f"{name}.rows.json").write_text(json.dumps(list(measure())))
     kept = [folder / f"{name}.rows.json" for name in names]

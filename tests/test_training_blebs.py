@@ -96,6 +96,8 @@ def test_an_interrupted_training_keeps_a_model_and_resumes(data, tmp_path, monke
     kept = load_model(tmp_path / "stopped")
     assert kept.card.training["finished"] is False
     assert build_network(kept, BlebModel).scout is None
+    with pytest.raises(VolprocError, match="interrupted training on other"):
+        volproc.train("blebs", data, tmp_path / "stopped", settings={"steps": 1})
     assert train("stopped")["resumed_at_step"] == 3
     assert train("straight")["validation"]["f1"] == 1  # which only the starter knows in six steps
     assert load_model(tmp_path / "stopped").sha256 == load_model(tmp_path / "straight").sha256

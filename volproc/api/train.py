@@ -88,7 +88,7 @@ def train(
     _check_output(Path(output), overwrite)
     channel = pipeline.channel if channel is None else channel
     request = Request(
-        paths, Path(output), chosen, budget, torch.device(device), first, channel, seed
+        paths, Path(output), chosen, budget, torch.device(device), first, channel, seed, overwrite
     )
     with cpu_threads(workers):
         return {"model": str(output), **module.train(request)}

@@ -94,6 +94,13 @@ class Checkpoint:
         fit.resumed_at_step = fit.steps
         return fit, best
 
+    def is_of_another_training(self) -> bool:
+        try:
+            with safetensors.safe_open(self.path, "pt") as file:
+                return (file.metadata() or {}).get("fingerprint") != self.fingerprint
+        except (safetensors.SafetensorError, OSError):
+            return False
+
     def discard(self) -> None:
         """Call this once the model file is complete."""
         self.path.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from volproc.errors import VolprocError
 from volproc.io.fingerprint import digest
 from volproc.models.file import Model
 from volproc.training.budget import Budget
@@ -27,6 +28,7 @@ class Request(Generic[Settings]):
     """The model to go on from."""
     channel: int | str | None = None
     seed: int = 0
+    overwrite: bool = False
 
     @property
     def picture_path(self) -> Path:
@@ -35,6 +37,12 @@ class Request(Generic[Settings]):
     def checkpoint(self, *data: object) -> Checkpoint:
         """The checkpoint that only these settings, this start and this `data` may resume."""
         start = self.start and self.start.sha256
-        return Checkpoint.beside(
+        checkpoint = Checkpoint.beside(
             self.output, digest(self.settings, start, self.channel, self.seed, data)
         )
+        if self.output.exists() and not self.overwrite and checkpoint.is_of_another_training():
+            raise VolprocError(
+                f"{self.output} is the model of an interrupted training on other data or settings. "
+                "Repeat that command to finish it, choose another name, or add --overwrite."
+            )
+        return checkpoint

@@ -43,5 +43,5 @@ def require(library: str, extra: str, path: Path) -> ModuleType:
         return importlib.import_module(library)
     except ImportError as error:
         raise VolprocError(
-            f"Reading {path} needs {library}. Install it with: pip install 'volproc[{extra}]'"
+            f"Reading {path} needs {library}. In volproc's folder, run: pip install '.[{extra}]'"
         ) from error
