@@ -30,7 +30,7 @@ from volproc.engine.stage import Outcome, Stage
 from volproc.grid import BlockGrid, Box
 from volproc.io.pyramid import plan_pyramid
 from volproc.io.store import Store
-from volproc.recipes.rehearsal import is_serial
+from volproc.recipes.parts.rehearsal import is_serial
 
 BLEBS = ("blebs", "--model", "starter")
 

@@ -16,7 +16,7 @@ from volproc.io.settings import build_parameters
 from volproc.models.file import load_model
 from volproc.models.mimo import MimoUNet
 from volproc.recipes.best_focus import Parameters
-from volproc.recipes.parameters import read_recipe
+from volproc.recipes.parts.parameters import read_recipe
 from volproc.simulate.brightfield import Protocol, write_study
 from volproc.training.best_focus_data import load_stacks
 from volproc.training.best_focus_fit import Settings, weighted_loss

@@ -19,7 +19,7 @@ from volproc.models import cell_finder
 from volproc.models.file import Model, ModelCard, load_model
 from volproc.models.mimo import MimoUNet
 from volproc.models.weights import build_network, weights_of
-from volproc.recipes.parameters import read_recipe
+from volproc.recipes.parts.parameters import read_recipe
 from volproc.recipes.timelapse import Parameters
 from volproc.simulate.timelapse import simulate_timelapse
 from volproc.training.sequences import find_sequences, prepare

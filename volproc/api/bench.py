@@ -24,7 +24,7 @@ from volproc.models.file import load_model
 from volproc.ops.ingest import ingest_image
 from volproc.ops.target import Reading, Target
 from volproc.recipes import blebs
-from volproc.recipes.request import Order, Request
+from volproc.recipes.parts.request import Order, Request
 from volproc.simulate.nerve import simulate_nerve
 
 _PIECE = (32, 1024, 1024)

@@ -7,7 +7,7 @@ from volproc.api.run import carry_out, place_order
 from volproc.io.omezarr import Place
 from volproc.ops.predict import probabilities_or
 from volproc.ops.target import Reading
-from volproc.recipes.parameters import Pipeline
+from volproc.recipes.parts.parameters import Pipeline
 
 
 def label(

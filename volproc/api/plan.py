@@ -22,7 +22,7 @@ from volproc.io.zarr_group import ZarrGroup
 from volproc.models.file import Model
 from volproc.ops.display import Facts
 from volproc.ops.target import Reading, Target
-from volproc.recipes.needs import (
+from volproc.recipes.parts.needs import (
     Room,
     disk_problem,
     free_bytes,
@@ -31,9 +31,9 @@ from volproc.recipes.needs import (
     require_device,
     steps_of,
 )
-from volproc.recipes.parameters import read_recipe
-from volproc.recipes.rehearsal import check_request, is_serial, rehearse
-from volproc.recipes.request import Order
+from volproc.recipes.parts.parameters import read_recipe
+from volproc.recipes.parts.rehearsal import check_request, is_serial, rehearse
+from volproc.recipes.parts.request import Order
 
 Item = TypeVar("Item")
 

@@ -20,7 +20,7 @@ from volproc.models.device import resolve_device
 from volproc.ops.predict import prediction_group, write_prediction
 from volproc.ops.result import Result, Volume
 from volproc.ops.target import Reading, Target
-from volproc.recipes.networks import Choice, Options, Sizes, open_network
+from volproc.recipes.parts.networks import Choice, Options, Sizes, open_network
 
 
 class Prediction(Volume):

@@ -18,9 +18,9 @@ from volproc.io.store import check_name
 from volproc.models.file import Model
 from volproc.ops.target import Reading, Target
 from volproc.recipes import recipe_module
-from volproc.recipes.needs import refuse_what_cannot_fit
-from volproc.recipes.parameters import Pipeline, read_recipe
-from volproc.recipes.request import Order, Request, require_model
+from volproc.recipes.parts.needs import refuse_what_cannot_fit
+from volproc.recipes.parts.parameters import Pipeline, read_recipe
+from volproc.recipes.parts.request import Order, Request, require_model
 
 
 def run(

@@ -121,7 +121,7 @@ class _ReadPlane:
 
 def _blebs(engine: Engine, model: Model, channel: Channel, device: str) -> Foreground:
     from volproc.models.device import resolve_device
-    from volproc.recipes.networks import plan_blebs
+    from volproc.recipes.parts.networks import plan_blebs
 
     plan = plan_blebs(model, channel.image, [channel.index])
     device = engine.call(partial(resolve_device, device), gpu=device != "cpu")

@@ -14,7 +14,7 @@ from volproc.engine.compute import Compute
 from volproc.errors import VolprocError
 from volproc.io.settings import build_parameters
 from volproc.models.file import Model, load_model
-from volproc.recipes.parameters import read_recipe
+from volproc.recipes.parts.parameters import read_recipe
 from volproc.training.budget import Budget
 
 PathLike = str | os.PathLike[str]

@@ -1,21 +1,15 @@
 """Recipes: named chains of stages, with their parameters.
 
-A recipe is a module with `RESULT_NAME`, a dataclass `Parameters` and `run(request)`.
+Each module here is one, with `RESULT_NAME`, a dataclass `Parameters` and `run(request)`.
 """
 
+import pkgutil
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
-
-def _find_recipes() -> tuple[str, ...]:
-    """Read, not imported, since a run should load only its own recipe."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    names = [file.stem for file in files if b"\nRESULT_NAME = " in file.read_bytes()]
-    return tuple(name.replace("_", "-") for name in names)
-
-
-RECIPES = _find_recipes()
+RECIPES = tuple(
+    module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if not module.ispkg
+)
 
 
 def recipe_module(recipe: str) -> ModuleType:

@@ -31,7 +31,7 @@ from volproc.ops.neuron_search import Search, search_stacks
 from volproc.ops.neuron_tables import neuron_columns, record_columns, stack_record, write_tables
 from volproc.ops.result import Result
 from volproc.ops.target import Reading
-from volproc.recipes.request import Order, Request
+from volproc.recipes.parts.request import Order, Request
 
 RESULT_NAME = "neurons"
 NEEDS_MODEL = True

@@ -16,9 +16,9 @@ from volproc.ops.foreground import Foreground, Opened
 from volproc.ops.label import label_objects
 from volproc.ops.resample import OnGrid, Resampled, rescaled_box
 from volproc.ops.result import Result
-from volproc.recipes.bleb_rules import RuleParameters, resolve_rules, voxels_per_trained_voxel
-from volproc.recipes.bleb_scale import network_plane
-from volproc.recipes.request import Request
+from volproc.recipes.parts.bleb_rules import RuleParameters, resolve_rules, voxels_per_trained_voxel
+from volproc.recipes.parts.bleb_scale import network_plane
+from volproc.recipes.parts.request import Request
 
 RESULT_NAME = "blebs"
 NEEDS_MODEL = True

@@ -19,7 +19,7 @@ from volproc.ops.nerve import Course, Nerve, find_nerve
 from volproc.ops.nerve_intensity import measure_intensities
 from volproc.ops.result import Result
 from volproc.ops.straighten import straighten, straightened_file
-from volproc.recipes.request import Request
+from volproc.recipes.parts.request import Request
 
 RESULT_NAME = "profile"
 _MIN_PLANES = 3

@@ -14,8 +14,8 @@ from volproc.kernels.objects import Rules
 from volproc.ops.foreground import Above, Foreground, Opened
 from volproc.ops.label import label_objects
 from volproc.ops.result import Result
-from volproc.recipes.bleb_rules import PAPER_RULES, RuleParameters, resolve_rules
-from volproc.recipes.request import Request
+from volproc.recipes.parts.bleb_rules import PAPER_RULES, RuleParameters, resolve_rules
+from volproc.recipes.parts.request import Request
 
 RESULT_NAME = "objects"
 _SAMPLE_PX = 2048

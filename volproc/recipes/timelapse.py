@@ -14,7 +14,7 @@ from volproc.models.file import Model
 from volproc.ops.cells import label_cells
 from volproc.ops.result import Result
 from volproc.ops.windows import Windows, predict_cells
-from volproc.recipes.request import Request
+from volproc.recipes.parts.request import Request
 
 RESULT_NAME = "cells"
 NEEDS_MODEL = True

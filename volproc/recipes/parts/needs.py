@@ -25,7 +25,7 @@ from volproc.ops.label import label_grid
 from volproc.ops.miniature import Sampler, piece_shape
 from volproc.ops.pyramid import default_chunk
 from volproc.ops.target import Target
-from volproc.recipes.request import Order
+from volproc.recipes.parts.request import Order
 
 _PROCESS_BYTES = 200 * 2**20
 _TORCH_BYTES = 500 * 2**20

@@ -34,7 +34,7 @@ from volproc.models.own_network import (
 from volproc.ops.intensity import Gather, survey_tissue
 from volproc.ops.predict import Predicted, TiledNetwork
 from volproc.ops.resample import Resampled
-from volproc.recipes.bleb_scale import network_plane
+from volproc.recipes.parts.bleb_scale import network_plane
 
 Sizes = int | Sequence[int] | None
 Choice = int | str

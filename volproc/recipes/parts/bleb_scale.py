@@ -6,7 +6,7 @@ from volproc.errors import VolprocError
 from volproc.grid import Shape
 from volproc.io.image import Image
 from volproc.models.file import Model
-from volproc.recipes.bleb_rules import voxels_per_trained_voxel
+from volproc.recipes.parts.bleb_rules import voxels_per_trained_voxel
 
 _MAX_RESAMPLING = 8
 

@@ -19,8 +19,8 @@ from volproc.io.store import IMAGE_JOB, Store
 from volproc.ops.foreground import Regions
 from volproc.ops.miniature import Sampler, piece_shape
 from volproc.ops.target import Reading, Target
-from volproc.recipes.needs import must_ingest
-from volproc.recipes.request import Order, Request
+from volproc.recipes.parts.needs import must_ingest
+from volproc.recipes.parts.request import Order, Request
 
 _GROWTH = 8
 _SPECK_PX = 64

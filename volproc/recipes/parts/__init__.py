@@ -1,0 +1,1 @@
+"""What recipes share, and what is asked of them."""
