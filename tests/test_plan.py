@@ -18,7 +18,7 @@ from volproc.engine import engine
 from volproc.models.file import Model, ModelCard
 from volproc.models.mimo import MimoUNet
 from volproc.models.weights import weights_of
-from volproc.recipes import needs
+from volproc.recipes.parts import needs
 from volproc.simulate.nerve import simulate_nerve
 
 
