@@ -6,6 +6,7 @@ drop a nerve's dark core.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -65,9 +66,9 @@ def summarise_cells(planes: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         corner = cells[:, 0, 0].copy()
         cells -= corner[:, None, None]  # float32 sums would lose detail under a large offset
-        strips = sum(cells[:, i::_BIN_PX] for i in range(_BIN_PX)) / np.float32(_BIN_PX**2)
-        bins = sum(strips[:, :, i::_BIN_PX] for i in range(_BIN_PX))
-        bins = np.reshape(bins, (len(cells), -1))
+        strips = reduce(np.add, (cells[:, i::_BIN_PX] for i in range(_BIN_PX))) / _BIN_PX**2
+        bins = reduce(np.add, (strips[:, :, i::_BIN_PX] for i in range(_BIN_PX)))
+        bins = bins.reshape(len(cells), -1)
         summary["mean"] = bins.mean(axis=1) + corner
         summary["structure"] = bins.std(axis=1)
         steps = cells[:, 0::_BIN_PX] - cells[:, 1::_BIN_PX]

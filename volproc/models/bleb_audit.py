@@ -73,7 +73,8 @@ def _outline_logits(tile: Tile, cell_logits: np.ndarray) -> list[float]:
     count, outlines = cv2.connectedComponents(opened)
     y, x = np.nonzero(outlines)
     highest = np.full(count, -np.inf)
-    np.maximum.at(highest, outlines[y, x], cell_logits[y // SCOUT_CELL_PX, x // SCOUT_CELL_PX])
+    owners = outlines[y, x].astype(int)
+    np.maximum.at(highest, owners, cell_logits[y // SCOUT_CELL_PX, x // SCOUT_CELL_PX])
     # What the tile's edge cuts is mostly outside it, where the scout would have seen it.
     cut = np.concatenate([outlines[[0, -1]].ravel(), outlines[:, [0, -1]].ravel(), [0]])
     return np.delete(highest, cut).tolist()

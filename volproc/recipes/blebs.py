@@ -46,7 +46,7 @@ def run(request: Request) -> Result:
 
     def work(job: Job, channel: Channel, fingerprint: str) -> None:
         seen = channel if plane == shape[2:] else Channel(Resampled(channel, plane))
-        needed = regions and partial(_touches, regions, seen.shape, shape)
+        needed = partial(_touches, regions, seen.shape, shape) if regions else None
         fingerprint = digest(fingerprint, plane, regions and regions.fingerprint())
         mask: Foreground
         mask, fingerprint, about = predict_blebs(job, seen, fingerprint, model, threshold, needed)
