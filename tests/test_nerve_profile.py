@@ -61,7 +61,7 @@ def test_a_nerve_that_runs_out_of_a_padded_volume():
 
 def test_a_simulated_nerve_with_its_eye_masked_out():
     settings = {"eye_radius_px": 40, "radius_px": 22, "margin_px": 16, "course": "straight"}
-    settings["core_brightness"] = 0.9  # under this much blur, a dark core would add 14% of volume
+    settings["core_brightness"] = 0.9  # under this much blur, a dark core would add to the volume
     nerve = simulate_nerve(shape=(44, 112, 420), seed=5, bleb_diameter_px=(4, 8), **settings)
     with_eye = volproc.run("nerve-profile", nerve.image).summary
     assert "eye" in with_eye["notes"][0]
