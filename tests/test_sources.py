@@ -71,7 +71,7 @@ def test_opening_zarr_loads_no_other_reader(tmp_path):
 
 def test_a_missing_reader_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "czifile", None)
-    with pytest.raises(VolprocError, match=r"pip install 'volproc\[zeiss\]'"):
+    with pytest.raises(VolprocError, match=r"pip install '\.\[zeiss\]'"):
         open_image(CZI_FOLDER / "colour.czi")
 
 

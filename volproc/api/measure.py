@@ -35,6 +35,7 @@ def measure(
 
     The columns are those of a result's table. Nothing is stored.
 
+    >>> import numpy as np
     >>> measure(np.array([[[7, 7, 0, 2]]]))[["label", "voxels", "x"]].values.tolist()
     [[2.0, 1.0, 3.0], [7.0, 2.0, 0.5]]
     """

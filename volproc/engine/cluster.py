@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 from distributed import Client, KilledWorker
+from distributed.comm import CommClosedError
 
 from volproc import __version__
 from volproc.engine.engine import Engine, Item, Value, attempt, keep_freed_memory
@@ -125,7 +126,7 @@ class ClusterEngine(Engine):
                 "Workers keep dying on one block, most often for lack of memory. "
                 "Give them more, or a smaller --block, and repeat the command."
             ) from error
-        except CancelledError as error:
+        except (CancelledError, CommClosedError) as error:
             raise _lost_scheduler() from error
         finally:
             flight.cancel()

@@ -30,7 +30,7 @@ class Audit:
     """How many lie in tiles that look like noise."""
 
 
-def audit_tiles(finder: BlebFinder, planes: np.ndarray) -> Audit:
+def audit_tiles(finder: BlebFinder, planes: np.ndarray, cutoff: float) -> Audit:
     """Run the exact network where the screen would, and where it is most likely to be wrong.
 
     A random sample holds almost no blebs. So the skipped cells that are looked at are those
@@ -38,7 +38,7 @@ def audit_tiles(finder: BlebFinder, planes: np.ndarray) -> Audit:
     """
     tiles = [Tile(plane, finder.halo_px) for plane in planes]
     logits = np.stack([finder.scout(plane, skip_noise=False) for plane in planes])  # type: ignore[misc]
-    wanted = logits > 0
+    wanted = logits > cutoff
     taken = _surround(wanted)
     shine = np.stack([_shine(plane, finder.halo_px // SCOUT_CELL_PX) for plane in planes])
     for scores, count in ((logits, _NEAREST_CELLS), (shine, _BRIGHTEST_CELLS)):
@@ -80,11 +80,12 @@ def _outline_logits(tile: Tile, cell_logits: np.ndarray) -> list[float]:
     return np.delete(highest, cut).tolist()
 
 
-def choose_screen(audits: Sequence[Audit]) -> Screen:
-    """Keep the scout's own cut-off, lower it until it loses under 1% of outlines, or give it up."""
+def choose_screen(audits: Sequence[Audit], cutoff: float) -> Screen:
+    """Keep the audited cut-off if it loses under 1% of outlines, else lower it or give it up."""
     logits = np.sort([logit for audit in audits for logit in audit.scout_logits])
     lowest_kept = logits[int(_TOLERATED_SHARE * len(logits))] if len(logits) else np.inf
-    cutoff = 0.0 if lowest_kept > 0 else round(float(lowest_kept) - _MARGIN, 2)
+    if lowest_kept <= cutoff:
+        cutoff = round(float(lowest_kept) - _MARGIN, 2)
     if cutoff < _LOWEST_CUTOFF:
         return Screen()
     return Screen(cutoff, skip_noise=not any(audit.in_noise for audit in audits))

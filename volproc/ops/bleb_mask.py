@@ -122,7 +122,7 @@ class MaskBlock:
         return Outcome(self.bits.encode([(packed_box(box), bits)]), round(computed) or None)
 
 
-def _audit_box(detection: Detection, box: Box) -> Audit | None:
+def _audit_box(detection: Detection, cutoff: float, box: Box) -> Audit | None:
     from volproc.models.bleb_audit import audit_tiles
     from volproc.models.bleb_finder import SMALLEST_TILE_PX
 
@@ -132,13 +132,20 @@ def _audit_box(detection: Detection, box: Box) -> Audit | None:
     planes = read_sample(detection.channel, box)
     least_px = SMALLEST_TILE_PX + 2 * finder.halo_px
     widths = [(0, max(round_up(side, 8), least_px) - side) for side in planes.shape[1:]]
-    return audit_tiles(finder, np.pad(planes, [(0, 0), *widths], "reflect"))
+    return audit_tiles(finder, np.pad(planes, [(0, 0), *widths], "reflect"), cutoff)
 
 
-def _choose_screen(audits: list[Audit | None]) -> dict[str, Any]:
+def _choose_screen(gather: Callable, detection: Detection, boxes: list[Box]) -> dict[str, Any]:
+    """Audit again after each lowering: an audit sees only the misses nearest its cut-off."""
     from volproc.models.bleb_audit import choose_screen
 
-    return asdict(choose_screen([audit for audit in audits if audit])) if all(audits) else {}
+    cutoff = 0.0
+    while all(audits := gather(partial(_audit_box, detection, cutoff), boxes)):
+        screen = choose_screen(audits, cutoff)
+        if screen.scout_cutoff is None or screen.scout_cutoff == cutoff:
+            return asdict(screen)
+        cutoff = screen.scout_cutoff
+    return {}
 
 
 def choose_device(wanted: str) -> str:
@@ -167,8 +174,7 @@ def settle_detection(
     most, others = _AUDITED_BOXES
     rest = survey.boxes[most:]
     boxes = survey.boxes[:most] + rest[:: max(len(rest) // others, 1)][:others]
-    audits = gather(partial(_audit_box, detection), boxes)
-    return replace(detection, shortcuts=_choose_screen(audits))
+    return replace(detection, shortcuts=_choose_screen(gather, detection, boxes))
 
 
 def mask_array(job: Job, grid: BlockGrid) -> NewArray:
