@@ -23,11 +23,13 @@ class Timing:
     output: str
     finished: bool = True
     """False if it was stopped at its limit."""
+    own_peak_gb: float = 0.0
+    """Of the process alone."""
 
 
 def time_process(*command: object, limit_s: float = float("inf")) -> Timing:
     with tempfile.TemporaryFile("w+") as output:
-        started, peak = time.perf_counter(), 0
+        started, peak, own_peak = time.perf_counter(), 0, 0
         process = psutil.Popen(
             list(map(str, command)), stdout=output, env=os.environ | {"VOLPROC_QUIET": "1"}
         )
@@ -36,7 +38,8 @@ def time_process(*command: object, limit_s: float = float("inf")) -> Timing:
             with suppress(psutil.Error):
                 if polls % 50 == 0:
                     family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                sizes = [member.memory_info().rss for member in family]
+                peak, own_peak = max(peak, sum(sizes)), max(own_peak, sizes[0])
             polls += 1
             time.sleep(0.02)
         seconds, finished = time.perf_counter() - started, process.poll() is not None
@@ -47,7 +50,7 @@ def time_process(*command: object, limit_s: float = float("inf")) -> Timing:
         elif process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         output.seek(0)
-        return Timing(seconds, peak / 1e9, output.read(), finished)
+        return Timing(seconds, peak / 1e9, output.read(), finished, own_peak / 1e9)
 
 
 def print_table(rows: list[dict]) -> None:

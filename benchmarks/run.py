@@ -24,6 +24,7 @@ from harness import VOLPROC, print_table, time_process
 import volproc
 
 PEERS = ["MONAI", "patchworks", "dask-image"]
+CHARTED = ("main job", "label and measure, beside patchworks")
 
 
 def made_once(folder: Path, prepare: Callable[[Path], None]) -> Path:
@@ -77,9 +78,7 @@ def draw_chart(rows: list[dict], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if "ratio" in row and row["work"].startswith(("main", "label"))][
-        ::-1
-    ]
+    rows = [row for row in rows if "ratio" in row and row["work"].startswith(CHARTED)][::-1]
     figure = Figure((7.5, 0.9 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([row["work"] for row in rows], [row["ratio"] for row in rows], color="#1f7a8c")

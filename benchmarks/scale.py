@@ -117,19 +117,23 @@ def huge(nerve: Path) -> Iterator[dict]:
 
 
 def objects(nerve: Path) -> Iterator[dict]:
-    """Ten million specks of two voxels, in a volume of a gigavoxel."""
+    """Up to ten million specks of two voxels, on processes, so the coordinator is seen alone."""
     mask = np.zeros((16, 1024, 1024), np.uint8)
     mask[1::4, 2::5, 3::5] = mask[2::4, 2::5, 3::5] = 1
     seed = nerve.with_name("specks.ome.zarr")
     volproc.ingest(mask, seed, block=mask.shape)
-    timing, summary, _ = run(tiled(seed, (15, 2, 2)), "label", "--workers", 2)
-    assert summary["count"] == 60 * int(mask.sum()) // 2
-    yield {
-        "work": "label",
-        "objects": summary["count"],
-        "s": timing.seconds,
-        "peak GB": timing.peak_gb,
-    }
+    cluster = nerve.with_name("local.toml")
+    cluster.write_text('kind = "local"\n[cpu]\ncores = 2\n')
+    for layers in (2, 15):
+        timing, summary, _ = run(tiled(seed, (layers, 2, 2)), "label", "--cluster", cluster)
+        assert summary["count"] == 4 * layers * int(mask.sum()) // 2
+        yield {
+            "work": "label",
+            "objects": summary["count"],
+            "s": timing.seconds,
+            "peak GB": timing.peak_gb,
+            "coordinator GB": timing.own_peak_gb,
+        }
 
 
 def _next_to_nothing(box: Box) -> Outcome:

@@ -80,6 +80,14 @@ def test_measure_of_nothing():
     assert len(volproc.measure(np.zeros((2, 3, 4), int), np.ones((2, 3, 4)))) == 0
 
 
+def test_bench_times_each_stage_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("volproc.api.bench._PIECE", (16, 128, 128))
+    found = volproc.bench(tmp_path, workers=1)
+    assert found["voxels"] == 4 * 16 * 128 * 128
+    assert {"ingest", "predict", "predict --exact"} < set(found["stages"])
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_misspelt_option_suggests_the_right_one():
     with pytest.raises(volproc.VolprocError, match="Did you mean 'workers'"):
         volproc.label(IMAGE, worker=2)

@@ -169,7 +169,7 @@ def job_class(kind: str) -> Any:
         from dask_jobqueue import lsf, pbs, sge, slurm
     except ImportError as error:
         raise VolprocError(
-            "Batch systems need dask-jobqueue. Install it with `pip install volproc[cluster]`."
+            "Batch systems need dask-jobqueue. In volproc's folder, run: pip install '.[cluster]'"
         ) from error
     return {"slurm": slurm.SLURMJob, "pbs": pbs.PBSJob, "sge": sge.SGEJob, "lsf": lsf.LSFJob}[kind]
 

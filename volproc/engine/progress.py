@@ -21,7 +21,7 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
-def _is_quiet() -> bool:
+def is_quiet() -> bool:
     return _quiet.get() or bool(os.environ.get("VOLPROC_QUIET"))
 
 
@@ -38,7 +38,7 @@ def duration_text(seconds: float) -> str:
 
 def say(message: str) -> None:
     """Tell the user something, unless VOLPROC_QUIET is set."""
-    if not _is_quiet():
+    if not is_quiet():
         print(message, file=sys.stderr, flush=True)
 
 
@@ -53,7 +53,7 @@ class Progress:
         self._done = 0
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if sys.stderr is not None and sys.stderr.isatty() and not _is_quiet():
+        if sys.stderr is not None and sys.stderr.isatty() and not is_quiet():
             from tqdm import tqdm
 
             self._bar = tqdm(desc=name, total=total, unit=unit, unit_scale=True, delay=0.2)

@@ -18,6 +18,7 @@ from volproc.grid import BlockGrid, Box, Shape
 
 _PAD = 2
 _BATCH_VOXELS = 2**20
+_BATCH_KEYS = 2**16
 # The earlier rows that a run can touch: (z step, y step, whether a diagonal in x counts).
 NEIGHBOUR_ROWS = {
     4: [(0, -1, 0)],
@@ -51,8 +52,13 @@ class Raster:
 
     def blocks(self, keys: np.ndarray, grid: BlockGrid) -> np.ndarray:
         """The block that holds each key."""
-        cells = [p // side for p, side in zip(self.position(keys), grid.block, strict=True)]
-        return np.asarray(np.ravel_multi_index(cells, grid.counts))
+        blocks = np.empty(len(keys), np.int32)
+        # In batches, since the coordinator asks this of every object.
+        for first in range(0, len(keys), _BATCH_KEYS):
+            position = self.position(keys[first : first + _BATCH_KEYS])
+            cells = [p // side for p, side in zip(position, grid.block, strict=True)]
+            blocks[first : first + _BATCH_KEYS] = np.ravel_multi_index(cells, grid.counts)
+        return blocks
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ class ByBlock:
 
     def __init__(self, blocks: np.ndarray) -> None:
         self._order = np.argsort(blocks, kind="stable")
-        self.blocks, starts = np.unique(blocks[self._order], return_index=True)
-        self._starts = np.append(starts, len(blocks))
+        self.blocks, counts = np.unique(blocks, return_counts=True)
+        self._starts = np.append(0, np.cumsum(counts))
 
     def __getitem__(self, block: int) -> np.ndarray:
         first, last = np.searchsorted(self.blocks, [block, block + 1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ import torch
 from msgspec import Meta
 from torch import nn
 
+from volproc.engine.progress import say
 from volproc.errors import VolprocError
 from volproc.grid import Box
 from volproc.io.annotations import load_annotated
@@ -75,7 +75,7 @@ def train(request: Request[Settings]) -> dict[str, Any]:
     if shrunk:
         notes.append(f"{shrunk} of the {outlines} outlines were shrunk to their bright core.")
     summary = f"{outlines} outlines on {len(planes)} planes. Held out: {data.description}."
-    print(*notes, summary, sep="\n", file=sys.stderr)
+    say("\n".join([*notes, summary]))
     facts = {
         "planes": len(planes),
         "outlines": outlines,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from volproc.engine.progress import is_quiet, say
 from volproc.errors import VolprocError
 from volproc.training.budget import Budget
 from volproc.training.checkpoint import Checkpoint, Fit
@@ -191,12 +191,12 @@ class _Display:
     def __init__(self, title: str, state: Fit) -> None:
         self._title, self._state = title, state
         if state.steps:
-            print(f"{title}: resuming from step {state.steps}", file=sys.stderr)
+            say(f"{title}: resuming from step {state.steps}")
         self._bar = tqdm(
             desc=title,
             total=1.0,
             initial=state.progress,
-            disable=None,
+            disable=is_quiet() or None,
             miniters=0,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
         )
@@ -215,6 +215,6 @@ class _Display:
         text = f"step {self._state.steps}, {', '.join(scores)}"
         if self._bar.disable:
             done = f"{self._state.progress:.0%}, {tqdm.format_interval(left_s)} left"
-            print(f"{self._title}: {done}, {text}", file=sys.stderr, flush=True)
+            say(f"{self._title}: {done}, {text}")
         else:
             self._bar.set_postfix_str(text)
