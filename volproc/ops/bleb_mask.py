@@ -26,6 +26,7 @@ from volproc.ops.dense_mask import DenseMask, DenseMaskBlock, choose_precision
 from volproc.ops.foreground import PackedMask, packed_box, packed_shape
 from volproc.ops.intensity import read_sample, survey_tissue
 from volproc.ops.pyramid import default_block
+from volproc.ops.tile_masks import join_tiles, needed_tiles
 
 if TYPE_CHECKING:  # torch is imported by the tasks, while the first voxels are being read
     from volproc.models.bleb_audit import Audit
@@ -94,9 +95,8 @@ class MaskBlock:
 
         channel, finder = self.detection.channel, self.detection.finder()
         halo = (0, 0, finder.halo_px, finder.halo_px)
-        boxes = list(box.tiles(tile_shape(channel.shape, self.detection.model)))
-        if self.needed:  # the opening looks 2 px further
-            boxes = [b for b in boxes if self.needed(b.grow((0, 0, 2, 2)).clip(channel.shape))]
+        size = tile_shape(channel.shape, self.detection.model)
+        boxes = needed_tiles(box, size, channel.shape, self.needed)
         if not boxes:
             return Outcome()
         read = box.grow(halo).clip(channel.shape)
@@ -114,10 +114,8 @@ class MaskBlock:
 
         finder.find(cut(), Screen(**self.detection.shortcuts))
         computed = 0.0
-        bits = np.zeros(packed_box(box).shape, np.uint8)
+        bits = join_tiles(box, boxes, (tile.bits for tile in tiles))
         for tile_box, tile in zip(boxes, tiles, strict=True):
-            kept = packed_box(tile_box & box)
-            bits[kept.slices_in(packed_box(box))] = tile.bits[: kept.shape[2], : kept.shape[3]]
             computed += np.count_nonzero(tile.computed) / tile.computed.size * (tile_box & box).size
         return Outcome(self.bits.encode([(packed_box(box), bits)]), round(computed) or None)
 

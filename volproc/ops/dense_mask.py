@@ -16,6 +16,7 @@ from volproc.io.zarr_array import NewArray
 from volproc.kernels.intensity import Intensity
 from volproc.models.file import Model
 from volproc.ops.foreground import packed_box
+from volproc.ops.tile_masks import join_tiles, needed_tiles
 
 if TYPE_CHECKING:
     from volproc.models.dense_finder import Precision
@@ -56,11 +57,7 @@ class DenseMask:
             again = [corner for corner, fits in zip(corners, finite, strict=True) if not fits]
             exact = dense_finder(self.model, device, "float32")
             masks[~finite] = exact.find(planes, again, *settings)[0]
-        bits = np.zeros(packed_box(box).shape, np.uint8)
-        for tile, mask in zip(tiles, masks, strict=True):
-            kept = packed_box(tile & box)
-            bits[kept.slices_in(packed_box(box))] = mask[: kept.shape[2], : kept.shape[3]]
-        return bits
+        return join_tiles(box, tiles, masks)
 
 
 @dataclass(frozen=True)
@@ -71,10 +68,7 @@ class DenseMaskBlock:
     needed: Callable[[Box], bool] | None = None
 
     def __call__(self, box: Box) -> Outcome:
-        tiles = list(box.tiles(self.mask.tile))
-        if self.needed:  # the opening looks 2 px further
-            shape = self.mask.channel.shape
-            tiles = [tile for tile in tiles if self.needed(tile.grow((0, 0, 2, 2)).clip(shape))]
+        tiles = needed_tiles(box, self.mask.tile, self.mask.channel.shape, self.needed)
         if not tiles:
             return Outcome()
         bits = self.mask.bits(box, tiles, self.precision)

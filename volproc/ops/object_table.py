@@ -26,7 +26,6 @@ from volproc.kernels.objects import (
     in_micrometres,
     measure_objects,
     plane_sums,
-    stack_rows,
     take_rows,
 )
 from volproc.kernels.runs import Raster, Runs
@@ -128,10 +127,7 @@ def number_objects(
 def _read_layer(files: list[Location]) -> Table:
     parts = [read_arrays(file)["objects"] for file in files]
     # A column at a time, so that the layer is never held twice.
-    return {
-        name: stack_rows([{name: part.pop(name)} for part in parts])[name]
-        for name in list(parts[0])
-    }
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
 def _no_objects(has_regions: bool) -> Table:
