@@ -13,7 +13,8 @@ import numpy as np
 from roifile import ImagejRoi
 from scipy import ndimage
 
-from volproc.io.rois import read_outlines, write_outlines
+from volproc.io.roi_writer import write_outlines
+from volproc.io.rois import read_outlines
 
 MARGIN_PX = 4000  # published outlines reach far into negative coordinates
 LIST_PIXELS = """

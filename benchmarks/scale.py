@@ -23,9 +23,9 @@ from harness import VOLPROC, Timing, print_table, time_process
 from main_job import stored
 
 import volproc
+from volproc.engine.claim import open_job
 from volproc.engine.cluster_file import ClusterFile, Jobs
 from volproc.engine.compute import Compute
-from volproc.engine.job import open_job
 from volproc.engine.stage import Outcome, Stage
 from volproc.grid import BlockGrid, Box
 from volproc.io.pyramid import plan_pyramid

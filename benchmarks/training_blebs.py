@@ -14,7 +14,7 @@ import tifffile
 from scipy import ndimage
 from starter_scores import count, score, show, volproc
 
-from volproc.io.rois import write_outlines
+from volproc.io.roi_writer import write_outlines
 from volproc.simulate.nerve import simulate_nerve
 
 NERVE = {"shape": (64, 512, 1024), "blebs_per_mvox": 25, "lumps_per_mvox": 0.6}

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from volproc.engine.claim import open_job
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine, stop_if_cancelled
-from volproc.engine.job import open_job
 from volproc.engine.stage import Outcome, Stage
 from volproc.grid import BlockGrid
 from volproc.io.store import Store

@@ -6,7 +6,7 @@ import numpy as np
 import tifffile
 
 from volproc.grid import BlockGrid
-from volproc.io.sources import open_image
+from volproc.io.sources import open_image, open_series
 
 
 def noise(*shape, dtype="uint16", seed=0):
@@ -61,3 +61,7 @@ def ome_xml(shape, files, attributes="", channels=("a", "b")):
         f'SizeC="{c}" SizeZ="{z}" SizeY="{y}" SizeX="{x}" {attributes}>{named}{planes}'
         "</Pixels></Image></OME>"
     )
+
+
+def list_series(source):
+    return [title for title, _ in open_series(source)]

@@ -91,3 +91,16 @@ def test_bench_times_each_stage_and_leaves_nothing(tmp_path, monkeypatch):
 def test_a_misspelt_option_suggests_the_right_one():
     with pytest.raises(volproc.VolprocError, match="Did you mean 'workers'"):
         volproc.label(IMAGE, worker=2)
+
+
+@pytest.mark.parametrize(
+    ("call", "meant"),
+    [
+        (lambda: volproc.run("blebs", IMAGE, chanel=0), "channel"),
+        (lambda: volproc.ingest(IMAGE, "a", voxel_size=(1, 1, 1)), "voxel_size_um"),
+        (lambda: volproc.train("blebs", "a", "b", minute=1), "minutes"),
+    ],
+)
+def test_a_misspelt_keyword_suggests_the_right_one(call, meant):
+    with pytest.raises(volproc.VolprocError, match=f"Did you mean '{meant}'"):
+        call()

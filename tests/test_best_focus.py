@@ -104,11 +104,34 @@ def test_a_design_in_the_wrong_units_gives_no_estimate(count):
 def test_the_sheet_the_frame_and_the_guards_change_without_inference(count, tmp_path):
     count()
     (tmp_path / "design.csv").write_text("Animal;Thickness (µm)\nM2;22,5\n", encoding="utf-8")
-    study = count(parameters={"sheet_file": tmp_path / "design.csv"})
+    study = count(parameters={"sheet_file": tmp_path / "design.csv"}, overwrite=True)
     assert estimates(study) == pytest.approx([12 * PER_COUNT, 15 * PER_COUNT])
-    unguarded = count(parameters={"guard_planes": 0})
+    unguarded = count(parameters={"guard_planes": 0}, overwrite=True)
     assert estimates(unguarded)[0] == pytest.approx((12 + 16) * PER_COUNT * 3 / 5)
     assert study.summary["computed"] == unguarded.summary["computed"] == 0
+
+
+def test_a_design_fills_in_a_study_but_changing_or_forgetting_one_needs_overwrite(count):
+    count(parameters={"thickness_um": None})
+    assert estimates(count()) == pytest.approx([12 * PER_COUNT] * 2)
+    for change, message in [
+        ({"thickness_um": None}, "m1's 'estimate', from 18,000 to none"),
+        ({"section_interval": 6}, "from 18,000 to 21,600"),
+        ({"guard_planes": 0}, "'counted', from 12 to 28"),
+        ({"exclude": "m2/section9/stack1"}, "m2's 'counted'"),
+        ({"smoothness": 0}, "'ce'"),
+    ]:
+        with pytest.raises(VolprocError, match=message):
+            count(parameters=change)
+    assert estimates(count()) == pytest.approx([12 * PER_COUNT] * 2)
+
+
+def test_verify_finds_damaged_outlines_and_the_next_run_repairs_them(count, tmp_path):
+    expected = count().table
+    (tmp_path / "study/volproc/neurons/findings.msgpack").write_bytes(b"x")
+    (damage,) = volproc.verify(tmp_path / "study")["damaged"]
+    assert damage["file"].endswith("findings.msgpack")
+    assert count().table.equals(expected) and volproc.verify(tmp_path / "study")["intact"]
 
 
 def test_only_new_and_changed_stacks_are_read_and_the_order_does_not_matter(count, tree):
@@ -192,6 +215,8 @@ def test_deleting_a_failed_stack_does_not_mend_it(count, tree):
     assert "is gone" in count().summary["failed"]["m1/section9/stack1"]
     path.write_bytes(good)
     assert estimates(count())[0] == pytest.approx(12 * PER_COUNT)
+    path.unlink()
+    assert count(overwrite=True).summary["stacks"] == 15
 
 
 def test_an_overview_picture_is_no_stack(count, tree):

@@ -2,24 +2,21 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from stacks import disc_labels, write_planes, write_stack
+from stacks import disc_labels, disc_model, write_planes, write_stack
 
 import volproc
 from volproc.errors import VolprocError
-from volproc.io.rois import write_outlines
-from volproc.io.settings import build_parameters
+from volproc.io.roi_writer import write_outlines
 from volproc.models.file import load_model
-from volproc.models.mimo import MimoUNet
-from volproc.recipes.best_focus import Parameters
-from volproc.recipes.parts.parameters import read_recipe
 from volproc.simulate.brightfield import Protocol, write_study
 from volproc.training.best_focus_data import load_stacks
-from volproc.training.best_focus_fit import Settings, weighted_loss
+from volproc.training.best_focus_fit import weighted_loss
 
 DISCS = [(0, 20, 30), (3, 40, 12), (4, 41, 50)]
 TINY = {"steps": 2, "width": 2, "depth": 1, "crop_px": 32}
@@ -125,11 +122,18 @@ def test_a_short_training_finds_the_neurons_of_another_animal(tmp_path):
     assert model.with_suffix(".png").exists()
 
 
-@pytest.mark.parametrize("name", ["best-focus.toml", "best-focus-paper.toml"])
-def test_the_pipeline_files_are_valid(name):
-    pipeline = read_recipe(Path(__file__).parents[1] / "pipelines" / name)
-    settings = build_parameters(Settings, pipeline.train)
-    guards = build_parameters(Parameters, pipeline.parameters).guard_planes
-    network = MimoUNet(5, 6, "softmax", settings.width, settings.depth, settings.batch_norm)
-    is_papers = sum(weight.numel() for weight in network.parameters()) == 7_760_838
-    assert (is_papers, guards) == ((True, 0) if "paper" in name else (False, 1))
+def test_the_pipeline_files_train_and_count(tmp_path):
+    for name in ("m1/s1/a", "m1/s1/b", "m1/s2/a"):
+        write_stack(tmp_path / f"tree/{name}.tif", DISCS, truth=True)
+    tree, model = tmp_path / "tree", tmp_path / "neurons.safetensors"
+    paper, plain = (
+        shutil.copy(Path(__file__).parents[1] / "pipelines" / name, tmp_path)
+        for name in ("best-focus-paper.toml", "best-focus.toml")
+    )
+    volproc.train(paper, tree, model, settings={"steps": 1, "batch": 2, "crop_px": 32})
+    assert sum(weights.size for weights in load_model(model).weights.values()) == 7_760_838
+    study = volproc.run(paper, tree, tmp_path / "paper", model=model)
+    assert study.record["identity"]["parameters"]["min_area_px"] == 500
+    assert study.read_table("neurons_stacks")["counted_planes"].tolist() == [5] * 3
+    disc_model(model)  # the file finds its model beside itself
+    assert volproc.run(plain, tree, tmp_path / "plain").count == 3 * len(DISCS)

@@ -17,7 +17,7 @@ from volproc.models.blebnet import BlebModel, BlebNet
 from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model, load_model
 from volproc.models.weights import build_network
-from volproc.ops import bleb_mask
+from volproc.ops import detection
 from volproc.ops.intensity import survey_tissue
 from volproc.ops.resample import Resampled
 from volproc.simulate.nerve import simulate_nerve
@@ -77,7 +77,7 @@ def test_the_fast_form_is_the_same_network(widths):
 
 @pytest.mark.parametrize("part", [np.s_[8:11], np.s_[9:10, 90:113, 200:231], np.s_[9:11, 100:101]])
 def test_tiles_equal_the_whole_plane(nerve, part, monkeypatch):
-    monkeypatch.setattr(bleb_mask, "_MAX_TILE_PX", 64)
+    monkeypatch.setattr(detection, "_MAX_TILE_PX", 64)
     image, model = nerve[0][part], load_model("starter")
     # A threshold at the median gives seams everywhere the chance to show.
     margin = whole_plane_margin(image, model)

@@ -69,6 +69,8 @@ def test_light_commands_do_not_import_torch(here):
         ("label mask.tif -o out --name ../up", "cannot name a result"),
         ("label mask.tif -o mask.tif", "is a file"),
         ("label mask.tif -o . --overwrite", "did not write"),
+        ("train blebs mask.tif --ouptut=model", "mean '--output'"),
+        ("label mask.tif -o out --voxel_size 1 1 1", "mean '--voxel-size'"),
         ("lable mask.tif", "mean 'label'"),
     ],
 )

@@ -64,8 +64,9 @@ def test_tiff_is_calibrated_labels(result, tmp_path, monkeypatch, slab_bytes):
     assert [pixels[f"PhysicalSize{axis}"] for axis in "ZYX"] == [2, 0.5, 0.25]
 
 
-def test_tiff_of_a_region_with_the_image(result, tmp_path, capsys):
-    options = ("--format", "tiff", "--with-image", "--region", "1:4", "3:", ":7")
+@pytest.mark.parametrize("box", [["1:4,3:,:7"], ["1:4", "3:", ":7"]])
+def test_tiff_of_a_region_with_the_image(result, tmp_path, capsys, box):
+    options = ("--format", "tiff", "--with-image", "--region", *box)
     status, done = command(capsys, "export", result.store.location, tmp_path / "a.tif", *options)
     assert (status, done["channels"]) == (0, ["channel 0", "channel 1", "objects"])
     expected = np.concatenate([VALUES, LABELS[:, None]], axis=1)[..., 1:4, 3:, :7]

@@ -2,12 +2,20 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from format_files import assert_reads_as, cut, noise, ome_xml, write_planes, write_stack
+from format_files import (
+    assert_reads_as,
+    cut,
+    list_series,
+    noise,
+    ome_xml,
+    write_planes,
+    write_stack,
+)
 from PIL import Image
 
 from volproc import VolprocError
 from volproc.io.collection import find_members
-from volproc.io.sources import list_series, open_image, read_whole
+from volproc.io.sources import open_image, read_whole
 
 
 def test_planes_are_in_numeric_order_and_strays_ignored(tmp_path):

@@ -19,6 +19,7 @@ from volproc.models.device import task_device
 from volproc.models.file import load_model
 from volproc.ops import bleb_mask, dense_mask
 from volproc.ops.dense_mask import DenseMask, choose_precision
+from volproc.ops.detection import Detection
 from volproc.simulate.nerve import simulate_nerve
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -36,14 +37,18 @@ def nerve():
     return simulate_nerve(shape=(14, 101, 150), blebs_per_mvox=200, fill=0.6, seed=6).arrays()[0]
 
 
+class SmallTiles(Detection):
+    tile = (1, 1, 64, 96)
+
+
 def dense(image, device):
     channel = Channel(open_image(image))
-    return DenseMask(channel, MODEL, 0.5, intensity_of(image), (1, 1, 64, 96), device)
+    return DenseMask(SmallTiles(channel, MODEL, 0.5, intensity_of(image)), device)
 
 
 def whole(mask, precision="float32"):
-    box = Box.of(mask.channel.shape)
-    bits = mask.bits(box, list(box.tiles(mask.tile)), precision)
+    box = Box.of(mask.detection.channel.shape)
+    bits = mask.bits(box, list(box.tiles(mask.detection.tile)), precision)
     return np.unpackbits(bits[0], axis=2)[..., : box.shape[3]] > 0
 
 
@@ -66,9 +71,9 @@ def test_tiles_give_the_cpu_finders_mask_of_whole_planes(nerve, device, convert)
     image = convert(nerve[4:8])
     mask = dense(image, device)
     if image.dtype.kind == "f":
-        mask = replace(mask, intensity=intensity_of(nerve[4:8]))
+        mask = DenseMask(replace(mask.detection, intensity=intensity_of(nerve[4:8])), device)
     padded = np.pad(image, [(0, 0), (24, 27), (24, 26)], "reflect")
-    expected = BlebFinder(MODEL, mask.intensity, 0.5).masks(padded)[:, :101, :150]
+    expected = BlebFinder(MODEL, mask.detection.intensity, 0.5).masks(padded)[:, :101, :150]
     assert expected.sum() > 300
     assert np.count_nonzero(whole(mask) != expected) <= 2  # other shapes may round otherwise
 
@@ -125,7 +130,7 @@ def test_the_precision_is_decided_once_and_kept_on_resume(nerve, tmp_path, monke
 
     monkeypatch.setattr(dense_mask.DenseMask, "bits", watched)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bleb_mask, "choose_device", lambda _: "cuda")
+        patch.setattr(bleb_mask, "find_device", lambda *_: "cuda")
         patch.setattr(bleb_mask, "choose_precision", lambda *_: {"precision": "float16"})
         volproc.run("blebs", nerve, tmp_path / "a.zarr", **options)
     result = volproc.run("blebs", nerve, tmp_path / "a.zarr", device="cpu", **options)

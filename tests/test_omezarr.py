@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import zarr
-from format_files import assert_reads_as, noise, write_planes, write_stack
+from format_files import assert_reads_as, list_series, noise, write_planes, write_stack
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -13,7 +13,7 @@ import volproc
 from volproc import VolprocError
 from volproc.engine.compute import Compute
 from volproc.io.collection import find_members
-from volproc.io.sources import list_series, open_image
+from volproc.io.sources import open_image
 from volproc.kernels.downsample import halve
 from volproc.ops.ingest import ingest_layout
 

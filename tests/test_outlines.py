@@ -13,7 +13,8 @@ from scipy.optimize import linear_sum_assignment
 
 from volproc import VolprocError
 from volproc.grid import Box
-from volproc.io.rois import read_outlines, write_outlines
+from volproc.io.roi_writer import write_outlines
+from volproc.io.rois import read_outlines
 from volproc.kernels.matching import score_labels
 from volproc.kernels.outlines import fill_rings
 

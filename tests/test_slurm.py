@@ -1,11 +1,14 @@
 """Through a real Slurm. `.ci/slurm` starts one on loopback."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +16,9 @@ from clusters import command, is_gone, started_gated, traced, wait_for
 
 import volproc
 from volproc import VolprocError
+from volproc.engine.compute import Compute
+from volproc.engine.engine import start_engine
+from volproc.engine.worker import gpus_in
 from volproc.simulate.nerve import simulate_nerve
 
 
@@ -73,6 +79,22 @@ def test_the_main_job_survives_a_job_cancelled_halfway(cluster, tmp_path):
     assert result.record["engine"]["kind"] == "slurm"
     wait_for(lambda: not jobs())
     assert not any((tmp_path / "shared").iterdir())
+
+
+@pytest.mark.parametrize("name", ["slurm-cpu.toml", "slurm-gpu.toml"])
+def test_the_shipped_files_run_once_they_fit_the_site(name, tmp_path):
+    text = (Path(__file__).parents[1] / "pipelines" / name).read_text(encoding="utf-8")
+    site = {"interface": '"lo"', "shared_folder": '"shared"', "cores": 1, "memory": '"2 GB"'}
+    for key, value in (site | {"jobs": 1}).items():
+        text = re.sub(rf"(?m)^(# )?{key} = .*", f"{key} = {value}", text)
+    (file := tmp_path / name).write_text(text, encoding="utf-8")
+    image, _ = simulate_nerve(shape=(12, 128, 192), blebs_per_mvox=100, fill=0.5, seed=4).arrays()
+    result = volproc.run("blebs", image, tmp_path / "a.zarr", model="starter", cluster=file)
+    assert result.count > 3
+    assert result.table.equals(volproc.run("blebs", image, model="starter").table)
+    with start_engine(Compute(cluster=file)) as engine:
+        seen = engine.call(lambda: os.environ["CUDA_VISIBLE_DEVICES"], gpu=True)
+    assert len(gpus_in(seen)) == ("gpu" in name)
 
 
 def test_ctrl_c_cancels_running_and_queued_jobs(cluster, tmp_path):

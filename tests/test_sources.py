@@ -7,10 +7,10 @@ import dask.array
 import numpy as np
 import pytest
 import zarr
-from format_files import assert_reads_as, cut, noise, read_in_blocks
+from format_files import assert_reads_as, cut, list_series, noise, read_in_blocks
 
 from volproc import VolprocError
-from volproc.io.sources import list_series, open_image
+from volproc.io.sources import open_image
 
 # Written by Zeiss's pylibCZIrw. Their three planes are uncompressed, zstd0 and zstd1.
 CZI_FOLDER = Path(__file__).parent / "data"

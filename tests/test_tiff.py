@@ -6,12 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tifffile
-from format_files import assert_reads_as, cut, noise, ome_xml, read_in_blocks, write_stack
+from format_files import (
+    assert_reads_as,
+    cut,
+    list_series,
+    noise,
+    ome_xml,
+    read_in_blocks,
+    write_stack,
+)
 
 from volproc import VolprocError
 from volproc.grid import BlockGrid, Box
 from volproc.io import raw
-from volproc.io.sources import list_series, open_image, read_whole
+from volproc.io.sources import open_image, read_whole
 
 LAYOUTS = [
     {},

@@ -11,6 +11,7 @@ from scipy import ndimage
 
 import volproc
 from volproc.cli import main
+from volproc.cli.results import reply_with
 from volproc.errors import VolprocError
 from volproc.io.settings import build_parameters
 from volproc.kernels.cells import CellLimits, encode_mask, find_cells
@@ -197,11 +198,15 @@ def test_a_wrong_model_or_stride_is_refused_before_anything_is_written(trained, 
     assert not store.exists()
 
 
-def test_a_model_from_another_pixel_size_gives_a_warning():
+def test_a_model_from_another_pixel_size_is_pointed_out():
     model = copying_model()
     model = replace(model, card=replace(model.card, voxel_size_um=(None, 0.2, 0.2)))
-    with pytest.warns(UserWarning, match="pixels of 0.5 µm"):
-        run(np.eye(9, dtype=np.uint8), model, "YX", {"voxel_size_um": (None, 0.5, 0.5)})
+    other, same = (
+        run(np.eye(9, dtype=np.uint8), model, "YX", {"voxel_size_um": (None, size, size)})
+        for size in (0.5, 0.21)
+    )
+    assert "pixels of 0.5 µm" in reply_with(other.summary).text
+    assert same.summary["notes"] == []
 
 
 def test_training_ignores_cells_that_only_a_gold_marker_shows(tmp_path):
@@ -235,10 +240,16 @@ def test_the_papers_pipeline_trains_on_a_challenge_folder_and_runs(tmp_path):
     assert used["split_area_px"] == 2 * round(np.mean(whole))
 
 
-def test_the_default_pipeline_file_holds_the_defaults():
+def test_the_default_pipeline_file_holds_the_defaults(trained):
     pipeline = read_recipe(PIPELINES / "timelapse.toml")
     assert build_parameters(Settings, pipeline.train) == Settings()
     assert build_parameters(Parameters, pipeline.parameters) == Parameters()
+    frames = simulate_timelapse((4, 64, 64), seed=3, **CROWDED).frames
+    plain, from_file = (
+        volproc.run(recipe, frames, model=trained).table
+        for recipe in ("timelapse", PIPELINES / "timelapse.toml")
+    )
+    assert len(plain) > 10 and from_file.equals(plain)
 
 
 @pytest.mark.parametrize(

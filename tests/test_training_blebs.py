@@ -10,7 +10,7 @@ import volproc
 from volproc import VolprocError
 from volproc.cli import main
 from volproc.io.annotations import AnnotatedPlane
-from volproc.io.rois import write_outlines
+from volproc.io.roi_writer import write_outlines
 from volproc.kernels.intensity import Intensity, intensity_of
 from volproc.models.blebnet import SCOUT_HALO_PX, BlebModel, BlebNet
 from volproc.models.file import load_model

@@ -1,7 +1,9 @@
 """The one kind of exception that a user is meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+
+_MAX_PROBLEMS_SHOWN = 50
 
 
 class VolprocError(Exception):
@@ -18,3 +20,13 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> VolprocError:
     nearest = get_close_matches(name, choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return VolprocError(f"Unknown {kind} {name!r}.{hint} The choices are: {', '.join(choices)}.")
+
+
+def refuse_all(problems: Sequence[str], subject: str) -> None:
+    """Raise one error that names every problem, if there are any, so that one round mends them."""
+    if len(problems) == 1:
+        raise VolprocError(problems[0])
+    if problems:
+        shown = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS_SHOWN])
+        more = "\n- and more" * (len(problems) > _MAX_PROBLEMS_SHOWN)
+        raise VolprocError(f"{subject} has {len(problems)} problems:{shown}{more}")

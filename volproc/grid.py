@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +24,21 @@ def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
+def nearest_indices(indices: np.ndarray, count: int, size: int) -> np.ndarray:
+    """Where the middles of some of `count` equal parts lie on an axis of `size`."""
+    return (2 * indices + 1) * size // (2 * count)
+
+
+def spread_indices(size: int, count: int) -> list[int]:
+    """The middles of `count` equal parts of an axis, or all of it if it is shorter.
+
+    >>> spread_indices(100, 4), spread_indices(2, 4)
+    ([12, 37, 62, 87], [0, 1])
+    """
+    count = min(count, size)
+    return nearest_indices(np.arange(count), count, size).tolist()
+
+
 @dataclass(frozen=True)
 class Box:
     """A half-open region. It may reach outside a volume, as a halo does."""
@@ -38,6 +53,10 @@ class Box:
     @classmethod
     def at(cls, start: Sequence[int], shape: Sequence[int]) -> Box:
         return cls(tuple(start), tuple(a + n for a, n in zip(start, shape, strict=True)))
+
+    @classmethod
+    def spanning(cls, spans: Sequence[slice | range]) -> Box:
+        return cls(tuple(span.start for span in spans), tuple(span.stop for span in spans))
 
     @property
     def shape(self) -> Shape:
@@ -83,6 +102,31 @@ class Box:
         return tuple(
             slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start, strict=True)
         )
+
+    def read_mirrored(self, read: Callable[[Box], np.ndarray], shape: Sequence[int]) -> np.ndarray:
+        """Read this region of a volume that is mirrored at its border. Leading axes are kept.
+
+        >>> Box((-2,), (3,)).read_mirrored(lambda inside: np.arange(9)[inside.slices], (9,))
+        array([2, 1, 0, 1, 2])
+        """
+        inside = self.clip(shape)
+        values = read(inside)
+        if inside == self:
+            return values
+        places = zip(inside.slices_in(self), self.shape, strict=True)
+        widths = [(place.start, side - place.stop) for place, side in places]
+        return np.pad(values, [(0, 0)] * (values.ndim - len(widths)) + widths, "reflect")
+
+    def cut_mirrored(self, values: np.ndarray, held: Box | None = None) -> np.ndarray:
+        """The same, from an array that fills `held`, or else the whole volume."""
+        held = held or Box.of(values.shape[-len(self.start) :])
+        leading = (slice(None),) * (values.ndim - len(self.start))
+        return self.relative_to(held).read_mirrored(
+            lambda inside: values[leading + inside.slices], held.shape
+        )
+
+    def relative_to(self, outer: Box) -> Box:
+        return Box.spanning(self.slices_in(outer))
 
     def cells(self) -> Iterator[Shape]:
         """Every position in the box, in raster order."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import volproc
+from volproc.api import verb
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine, start_engine
 from volproc.grid import BlockGrid, Box
@@ -46,13 +47,8 @@ class _Repeated(Image):
         return self._piece.fingerprint()
 
     def read(self, box: Box, channel: int) -> np.ndarray:
-        parts = []
-        for whole in box.tiles((1, *_PIECE)):
-            part = Box(
-                *zip(*((s.start, s.stop) for s in (whole & box).slices_in(whole)), strict=True)
-            )
-            parts.append(self._piece.read(part, channel))
-        return np.concatenate(parts, axis=1)
+        parts = ((whole & box).relative_to(whole) for whole in box.tiles((1, *_PIECE)))
+        return np.concatenate([self._piece.read(part, channel) for part in parts], axis=1)
 
 
 def multiply_adds_per_s(_: object = None) -> float:
@@ -83,13 +79,14 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+@verb
 def bench(folder: str | os.PathLike[str] = ".", **compute: Any) -> dict[str, Any]:
     """Count the blebs of a simulated nerve, sized to the workers, and time each stage.
 
     Temporary stores go in `folder`, which a cluster's workers must see. Gives "stages", each with
     its seconds and Mvox/s; the limits "read_mvox_s" and "multiply_adds_g_s"; and "limit" in words.
     """
-    options = Compute.of(compute)
+    options = Compute(**compute)
     with (
         tempfile.TemporaryDirectory(prefix="volproc-bench-", dir=folder) as scratch,
         start_engine(options) as engine,

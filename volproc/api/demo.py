@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import volproc
+from volproc.api import verb
 from volproc.simulate.nerve import simulate_nerve
 
 _NERVE = {"shape": (48, 512, 768), "blebs_per_mvox": 15, "density_ends": (1.7, 0.3), "seed": 2027}
 
 
+@verb
 def demo(folder: str | os.PathLike[str] = "volproc-demo", **compute: Any) -> dict[str, Any]:
     """Simulate a nerve in `folder`, count its blebs, profile it, and write a report.
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from volproc.engine.progress import say
 from volproc.errors import VolprocError
 from volproc.io.collection import Member, find_members
-from volproc.io.location import Location
-from volproc.io.omezarr import Place
+from volproc.io.location import Location, Place
 from volproc.ops.target import Reading, Target
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Collection(Generic[Made]):
         return {**total, "sources": summaries, "failed": self.failures}
 
     def _repr_html_(self) -> str:
-        from volproc.ops.display import facts_html
+        from volproc.ops.notebook import facts_html
 
         counts = {name: one.get("count", "done") for name, one in self.summary["sources"].items()}
         return facts_html("Collection", counts | self.failures)
@@ -65,6 +64,12 @@ def members_of(
     )
 
 
+def member_target(member: Member, output: Place | None, reading: Reading, ngff: str) -> Target:
+    """Each member of a collection gets the store OUTPUT/its/name.ome.zarr."""
+    store = None if output is None else Location.of(output) / f"{member.name}.ome.zarr"
+    return Target.open(member.source, store, reading, ngff)
+
+
 def for_each(
     source: Any,
     members: list[Member] | None,
@@ -73,7 +78,6 @@ def for_each(
     ngff: str,
     make: Callable[[Target], Made],
 ) -> Made | Collection[Made]:
-    """Each member of a collection gets the store OUTPUT/its/name.ome.zarr."""
     if members is None:
         return make(Target.open(source, output, reading, ngff))
     if output is None and not all(isinstance(member.source, Location) for member in members):
@@ -81,9 +85,8 @@ def for_each(
     collection: Collection[Made] = Collection()
     for number, member in enumerate(members, start=1):
         say(f"{member.name} ({number} of {len(members)})")
-        store = None if output is None else Location.of(output) / f"{member.name}.ome.zarr"
         try:
-            collection.results[member.name] = make(Target.open(member.source, store, reading, ngff))
+            collection.results[member.name] = make(member_target(member, output, reading, ngff))
         except (VolprocError, OSError) as error:
             collection.failures[member.name] = str(error)
     return collection

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from volproc.api import verb
 from volproc.api.measures import Request
 from volproc.errors import VolprocError, unknown
 from volproc.io.settings import build_parameters
@@ -13,6 +14,7 @@ from volproc.io.settings import build_parameters
 MEASURES = ("objects", "best-focus", "ctc")
 
 
+@verb
 def evaluate(
     result: Any,
     truth: Any,

@@ -12,10 +12,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from volproc.api import verb
 from volproc.errors import VolprocError, unknown
 from volproc.io.collection import find_stores
-from volproc.io.location import Location
-from volproc.io.omezarr import Place, open_zarr
+from volproc.io.location import Location, Place
+from volproc.io.omezarr import open_zarr
 from volproc.io.store import Store
 from volproc.ops.result import Result
 
@@ -23,13 +24,14 @@ FORMATS = ("csv", "tiff", "rois", "ctc")
 _BY_SUFFIX = {".csv": "csv", ".tif": "tiff", ".tiff": "tiff", ".zip": "rois"}
 
 
+@verb
 def export(
     store: Place | Result,
     output: str | os.PathLike[str],
     *,
     format: str | None = None,
     name: str | None = None,
-    region: Sequence[slice] | None = None,
+    region: str | Sequence[slice] | None = None,
     with_image: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def export(
     name
         Which result, if there are several. For "csv", any table, such as "blebs_rejected".
     region, with_image
-        For "tiff": slices of (z, y, x), and whether the image's channels go before the labels.
+        For "tiff": a box as `run` takes one, and whether the image's channels go before the labels.
     overwrite
         Replace files that differ from the new ones.
 

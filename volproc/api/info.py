@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from volproc.api import verb
 from volproc.errors import VolprocError
 from volproc.io.collection import Member, find_members
 from volproc.io.image import Image
@@ -17,6 +18,7 @@ from volproc.io.store import Store
 from volproc.io.zarr_group import NGFF_VERSIONS
 
 
+@verb
 def info(
     source: Any,
     *,

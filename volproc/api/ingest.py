@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from volproc.api import verb
 from volproc.api.each import for_each, members_of
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
-from volproc.io.omezarr import Place, ZarrImage
+from volproc.io.location import Place
+from volproc.io.omezarr import ZarrImage
 from volproc.ops.ingest import ingest_image
 from volproc.ops.result import Volume
 from volproc.ops.target import Reading, Target, zarr_format_of
 
 
+@verb
 def ingest(
     source: Any,
     output: Place,
@@ -27,14 +30,12 @@ def ingest(
 
     A folder tree of images gives a `Collection`, with a store for each under `output`.
     """
-    options, reading = Compute.of(compute), Reading(series, axes, voxel_size_um)
+    options, reading = Compute(**compute), Reading(series, axes, voxel_size_um)
     with start_engine(options) as engine:
 
         def ingest_one(target: Target) -> Volume:
             image, store = target.image, target.store
-            if isinstance(image, ZarrImage) and f"{image.location}/".startswith(
-                f"{store.location}/"
-            ):
+            if isinstance(image, ZarrImage) and image.location.is_within(store.location):
                 raise VolprocError(
                     f"{image.name} cannot be ingested into itself. Give a new store."
                 )

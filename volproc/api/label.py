@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from volproc.api import verb
 from volproc.api.run import carry_out, place_order
-from volproc.io.omezarr import Place
+from volproc.io.location import Place
 from volproc.ops.predict import probabilities_or
 from volproc.ops.target import Reading
 from volproc.recipes.parts.parameters import Pipeline
 
 
+@verb
 def label(
     source: Any,
     output: Place | None = None,

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
+from volproc.api import verb
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
 from volproc.grid import Box, Shape, round_up
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
-from volproc.io.location import Location
-from volproc.io.omezarr import Place
+from volproc.io.location import Location, Place
 from volproc.io.planes import signal_channel
 from volproc.io.store import Store
 from volproc.ops.ingest import ingest_image
@@ -74,6 +74,7 @@ class _Mapped(Image):
         return np.stack(results)
 
 
+@verb
 def map_blocks(
     function: Function,
     source: Any,
@@ -108,7 +109,7 @@ def map_blocks(
     >>> map_blocks(np.sqrt, np.full((2, 3, 4), 9.0))[1, 2].tolist()
     [3.0, 3.0, 3.0, 3.0]
     """
-    options = Compute.of(compute)
+    options = Compute(**compute)
     reach = np.asarray(halo)
     if reach.shape not in ((), (3,)) or reach.dtype.kind not in "iu" or (reach < 0).any():
         raise VolprocError(f"halo must be one or three whole numbers from 0, not {halo}.")
@@ -119,7 +120,7 @@ def map_blocks(
     if output is None:
         scratch = tempfile.TemporaryDirectory(prefix="volproc-")
         output = Path(scratch.name, "mapped.ome.zarr")
-    if f"{image.name}/".startswith(f"{Location.of(output)}/"):
+    if Location(image.name).is_within(Location.of(output)):
         raise VolprocError(f"{output} holds the source, which is never changed. Give a new store.")
     store = Store.for_output(output, zarr_format_of(ngff))
     with start_engine(options) as engine:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from volproc.api import verb
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
@@ -22,6 +23,7 @@ from volproc.ops.label import label_grid
 from volproc.ops.object_table import public_columns
 
 
+@verb
 def measure(
     labels: Any,
     image: Any = None,
@@ -39,7 +41,7 @@ def measure(
     >>> measure(np.array([[[7, 7, 0, 2]]]))[["label", "voxels", "x"]].values.tolist()
     [[2.0, 1.0, 3.0], [7.0, 2.0, 0.5]]
     """
-    options = Compute.of(compute)
+    options = Compute(**compute)
     ids = signal_channel(open_image(labels, axes=axes, voxel_size_um=voxel_size_um), None)
     info = ids.image.info
     if info.dtype.kind not in "biu":

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from volproc.io.omezarr import Place, ZarrImage
+from volproc.api import verb
+from volproc.io.location import Place
+from volproc.io.omezarr import ZarrImage
 from volproc.io.store import Store
 from volproc.ops.result import Volume
 from volproc.ops.target import Reading
 
 
+@verb
 def open(
     source: Any,
     *,

@@ -7,20 +7,22 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-from volproc.api.each import members_of
-from volproc.api.run import place_order
+from volproc.api import verb
+from volproc.api.each import member_target
+from volproc.api.run import find_work, place_order
 from volproc.engine.cluster_file import read_cluster_file
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
+from volproc.grid import spread_indices
 from volproc.io.collection import Member
-from volproc.io.location import Location
-from volproc.io.omezarr import Place
+from volproc.io.location import Location, Place
+from volproc.io.regions import open_regions
 from volproc.io.store import Store
 from volproc.io.zarr_group import ZarrGroup
 from volproc.models.file import Model
-from volproc.ops.display import Facts
+from volproc.ops.notebook import Facts
 from volproc.ops.target import Reading, Target
 from volproc.recipes.parts.needs import (
     Room,
@@ -35,13 +37,12 @@ from volproc.recipes.parts.parameters import read_recipe
 from volproc.recipes.parts.rehearsal import check_request, is_serial, rehearse
 from volproc.recipes.parts.request import Order
 
-Item = TypeVar("Item")
-
 _BUDGET_S = 15.0
 _OPENED_MEMBERS = 32
 _REHEARSED_MEMBERS = 3
 
 
+@verb
 def plan(
     recipe: str | os.PathLike[str],
     source: Any,
@@ -71,8 +72,7 @@ def plan(
     """
     module, order = place_order(read_recipe(recipe), model, channel, parameters, name, compute)
     reading = Reading(series, axes, voxel_size_um)
-    as_study = hasattr(module, "run_collection")
-    members = members_of(source, output, reading, split_series=not as_study)
+    members, as_study = find_work(module, order, source, output, reading, region, mask)
     planner = _Planner(module, order, _room_for(order), region, mask)
     if members is None:
         target = Target.open(source, output, reading, ngff)
@@ -105,11 +105,6 @@ def _room_for(order: Order) -> Room:
         return Room.of(engine)
 
 
-def _spread(items: Sequence[Item], count: int) -> list[Item]:
-    count = min(count, len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
-
-
 class _Planner:
     def __init__(
         self, module: ModuleType, order: Order, room: Room, region: Any, mask: Any
@@ -121,11 +116,8 @@ class _Planner:
 
     def image(self, target: Target, budget_s: float | None) -> dict[str, Any]:
         """With no budget, only what needs no pixels."""
-        order, room, regions = self._order, self.room, None
-        if self._region is not None or self._mask is not None:
-            from volproc.io.regions import open_regions
-
-            regions = open_regions(target.image, self._region, self._mask)
+        order, room = self._order, self.room
+        regions = open_regions(target.image, self._region, self._mask)
         check_request(self._module, order, target, regions)
         steps = steps_of(order, target)
         found: dict[str, Any] = {
@@ -180,11 +172,9 @@ class _Planner:
     ) -> dict[str, Any]:
         """Some members are opened and a few are tried. The rest are taken to be like them."""
         targets, plans, notes = [], [], []
-        for member in _spread(members, _OPENED_MEMBERS):
-            # A study keeps no store for a stack, but a trial of one stack does.
-            store = None if output is None else Location.of(output) / f"{member.name}.ome.zarr"
-            try:
-                target = Target.open(member.source, store, reading, ngff)
+        for member in (members[i] for i in spread_indices(len(members), _OPENED_MEMBERS)):
+            try:  # a study keeps no store for a stack, but a trial of one stack does
+                target = member_target(member, output, reading, ngff)
                 plans.append(self.image(target, None))
                 targets.append(target)
             except VolprocError as error:
@@ -192,8 +182,8 @@ class _Planner:
         if not plans:
             raise VolprocError(notes[0])
         tried = [
-            self.image(target, _BUDGET_S / _REHEARSED_MEMBERS)
-            for target in _spread(targets, _REHEARSED_MEMBERS)
+            self.image(targets[i], _BUDGET_S / _REHEARSED_MEMBERS)
+            for i in spread_indices(len(targets), _REHEARSED_MEMBERS)
         ]
         weight = len(members) / (len(plans) + len(notes))
         voxels = round(weight * sum(one["voxels"] for one in plans))

@@ -1,11 +1,11 @@
 """`predict`: runs a network over a volume, and stores its probabilities."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from volproc.api import verb
 from volproc.api.each import for_each, members_of
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
@@ -14,10 +14,11 @@ from volproc.engine.progress import say
 from volproc.errors import unknown
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel
-from volproc.io.omezarr import Place, open_zarr
+from volproc.io.location import Place
+from volproc.io.omezarr import open_zarr
 from volproc.io.store import check_name
-from volproc.models.device import resolve_device
-from volproc.ops.predict import prediction_group, write_prediction
+from volproc.ops.device import find_device
+from volproc.ops.predict import write_prediction
 from volproc.ops.result import Result, Volume
 from volproc.ops.target import Reading, Target
 from volproc.recipes.parts.networks import Choice, Options, Sizes, open_network
@@ -27,7 +28,7 @@ class Prediction(Volume):
     """Stored probabilities."""
 
     def __init__(self, result: Result) -> None:
-        place = prediction_group(result.store, result.name).location
+        place = result.store.prediction(result.name).location
         super().__init__(open_zarr(place), result.store, result.keep)
         self._summary = {**result.summary, "path": str(place)}
 
@@ -37,6 +38,7 @@ class Prediction(Volume):
         return self._summary
 
 
+@verb
 def predict(
     source: Any,
     output: Place | None = None,
@@ -91,7 +93,7 @@ def predict(
     Prediction or Collection
         A lazy volume, which `volproc.label` takes; or one for each image of a folder tree.
     """
-    how = Compute.of(compute)
+    how = Compute(**compute)
     stored_as = getattr(dtype, "__name__", str(dtype))
     if stored_as not in ("float32", "uint8"):
         raise unknown("dtype", stored_as, ["float32", "uint8"])
@@ -104,7 +106,7 @@ def predict(
         plan = runner(target.image, chosen)
         for note in plan.notes:
             say(note)
-        device = engine.call(partial(resolve_device, how.device), gpu=how.device != "cpu")
+        device = find_device(engine, how.device)
         identity = {
             "recipe": "predict",
             "dtype": stored_as,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from volproc.api import verb
 from volproc.errors import VolprocError
 from volproc.io.location import Location
 from volproc.reporting.build import build_sections
@@ -15,6 +16,7 @@ from volproc.reporting.page import GENERATOR, Section, render, tidy_tables
 from volproc.reporting.samples import Notes, find_samples
 
 
+@verb
 def report(
     stores: Any,
     output: str | os.PathLike[str] = "report.html",

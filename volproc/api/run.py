@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from volproc.api import verb
 from volproc.api.each import for_each, members_of
 from volproc.engine.compute import Compute
 from volproc.engine.engine import start_engine
 from volproc.errors import VolprocError
-from volproc.io.omezarr import Place
+from volproc.io.collection import Member
+from volproc.io.location import Place
 from volproc.io.regions import open_regions
 from volproc.io.settings import build_parameters
 from volproc.io.store import check_name
@@ -23,6 +25,7 @@ from volproc.recipes.parts.parameters import Pipeline, read_recipe
 from volproc.recipes.parts.request import Order, Request, require_model
 
 
+@verb
 def run(
     recipe: str | os.PathLike[str],
     source: Any,
@@ -87,10 +90,29 @@ def place_order(
         pipeline.recipe,
         check_name(name or pipeline.name or module.RESULT_NAME),
         build_parameters(module.Parameters, pipeline.parameters, parameters),
-        Compute.of(compute),
+        Compute(**compute),
         require_model(pipeline.recipe, model) if needs_model else None,
         pipeline.channel if channel is None else channel,
     )
+
+
+def find_work(
+    module: ModuleType,
+    order: Order,
+    source: Any,
+    output: Place | None,
+    reading: Reading,
+    region: Any,
+    mask: Any,
+) -> tuple[list[Member] | None, bool]:
+    """The images of a collection, and whether the recipe takes them all at once, as a study."""
+    takes_studies = hasattr(module, "run_collection")
+    # A study's workers split files into series, as they open thousands of them anyway.
+    members = members_of(source, output, reading, split_series=not takes_studies)
+    as_study = takes_studies and members is not None
+    if as_study and (region is not None or mask is not None):
+        raise VolprocError(f"{order.recipe} takes no --region or --mask on a collection.")
+    return members, as_study
 
 
 def carry_out(
@@ -103,20 +125,13 @@ def carry_out(
     region: Any,
     mask: Any,
 ) -> Any:
-    as_study = hasattr(module, "run_collection")
-    # A study's workers split files into series, as they open thousands of them anyway.
-    members = members_of(source, output, reading, split_series=not as_study)
-    restricted = region is not None or mask is not None
+    members, as_study = find_work(module, order, source, output, reading, region, mask)
     with start_engine(order.compute) as engine:
-        if members is not None and as_study:
-            if restricted:
-                raise VolprocError(f"{order.recipe} takes no --region or --mask on a collection.")
+        if as_study:
             return module.run_collection(order, engine, source, members, output, reading)
 
         def run_one(target: Target) -> Any:
-            regions = None
-            if restricted:
-                regions = open_regions(target.image, region, mask)
+            regions = open_regions(target.image, region, mask)
             refuse_what_cannot_fit(order, target, engine)
             return module.run(Request(order, target, engine, regions))
 

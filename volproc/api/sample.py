@@ -11,23 +11,19 @@ from typing import Any
 import cv2
 import numpy as np
 
+from volproc.api import verb
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine, start_engine
 from volproc.errors import VolprocError
+from volproc.grid import spread_indices
 from volproc.io.annotation_files import bare_name, list_entries
 from volproc.io.image import Channel
-from volproc.io.omezarr import Place
-from volproc.io.planes import (
-    count_planes,
-    plane_box,
-    signal_channel,
-    split_plane_name,
-    spread_planes,
-    write_plane,
-)
-from volproc.io.rois import write_outlines
+from volproc.io.location import Place
+from volproc.io.planes import count_planes, plane_box, signal_channel, split_plane_name, write_plane
+from volproc.io.roi_writer import write_outlines
 from volproc.kernels.intensity import is_tissue, summarise_cells
 from volproc.models.file import Model, load_model
+from volproc.ops.device import find_device
 from volproc.ops.foreground import Above, Foreground, Opened
 from volproc.ops.ingest import content_fingerprint
 from volproc.ops.intensity import survey_tissue
@@ -39,6 +35,7 @@ _MIN_TISSUE_SHARE = 0.1  # of the fullest plane's
 _KEPT_CELLS = 2048
 
 
+@verb
 def sample(
     source: Any,
     folder: str | os.PathLike[str],
@@ -63,7 +60,7 @@ def sample(
     """
     if not isinstance(planes, numbers.Integral) or not 1 <= planes <= MAX_PLANES:
         raise VolprocError(f"--planes must be from 1 to {MAX_PLANES}, not {planes}.")
-    how, folder = Compute.of(compute), Path(folder)
+    how, folder = Compute(**compute), Path(folder)
     finder = None if model is None else load_model(model, "blebs")
     chosen = signal_channel(Reading(series, axes, voxel_size_um).open(source), channel)
     image = chosen.image
@@ -120,11 +117,10 @@ class _ReadPlane:
 
 
 def _blebs(engine: Engine, model: Model, channel: Channel, device: str) -> Foreground:
-    from volproc.models.device import resolve_device
     from volproc.recipes.parts.networks import plan_blebs
 
     plan = plan_blebs(model, channel.image, [channel.index])
-    device = engine.call(partial(resolve_device, device), gpu=device != "cpu")
+    device = find_device(engine, device)
     predicted = plan.predict(channel.image, engine.gather, device)
     return Opened(Above(Channel(predicted), model.card.threshold))
 
@@ -132,7 +128,7 @@ def _blebs(engine: Engine, model: Model, channel: Channel, device: str) -> Foreg
 def _choose_planes(engine: Engine, channel: Channel, count: int, taken: set[int]) -> list[int]:
     """Spread planes evenly over the part of the volume that holds tissue."""
     total = count_planes(channel.shape)
-    looked = spread_planes(0, total, max(_CANDIDATES_A_PLANE * count, 32))
+    looked = spread_indices(total, max(_CANDIDATES_A_PLANE * count, 32))
     cells = engine.gather(partial(_cells_of, channel), looked)
     owners = np.repeat(np.arange(len(looked)), list(map(len, cells)))
     tissue = np.bincount(owners, is_tissue(np.concatenate(cells)), len(looked))
@@ -140,9 +136,9 @@ def _choose_planes(engine: Engine, channel: Channel, count: int, taken: set[int]
     # Each plane is taken to be like the nearest one that was looked at.
     nearest = np.searchsorted(np.convolve(looked, [0.5, 0.5])[1:-1], np.arange(total))
     free = np.setdiff1d(np.flatnonzero(full[nearest]), list(taken))
-    return free[spread_planes(0, len(free), count)].tolist()
+    return free[spread_indices(len(free), count)].tolist()
 
 
 def _cells_of(channel: Channel, plane: int) -> np.ndarray:
     cells = summarise_cells(channel.read(plane_box(channel.shape, plane)))
-    return cells[spread_planes(0, len(cells), _KEPT_CELLS)]
+    return cells[spread_indices(len(cells), _KEPT_CELLS)]

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from volproc.engine.job import lease_file, stage_records
+from volproc.api import verb
+from volproc.engine.claim import lease_file
+from volproc.engine.job import stage_records
 from volproc.engine.lease import holder_of
 from volproc.engine.records import StageRecords
 from volproc.errors import VolprocError
 from volproc.io.collection import find_stores
-from volproc.io.location import Location
-from volproc.io.omezarr import Place
+from volproc.io.location import Location, Place
 from volproc.io.store import IMAGE_JOB, Store
 
 
+@verb
 def status(store: Place) -> dict[str, Any]:
     """Describe each result of a store, or of each store in a folder. It changes nothing.
 

@@ -7,21 +7,24 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from volproc.api import verb
 from volproc.engine.compute import Compute
 from volproc.errors import VolprocError
 from volproc.io.settings import build_parameters
 from volproc.models.file import Model, load_model
+from volproc.recipes import RECIPES
 from volproc.recipes.parts.parameters import read_recipe
 from volproc.training.budget import Budget
 
 PathLike = str | os.PathLike[str]
-TRAINABLE = ("blebs", "best-focus", "timelapse")
 MAX_MINUTES = 30 * 24 * 60
 
 
+@verb
 def train(
     recipe: PathLike,
     data: PathLike | Iterable[PathLike],
@@ -63,9 +66,10 @@ def train(
         raise VolprocError(f"--seed {seed} must be a whole number from 0, below 2^63.")
     began = Budget.of(0)
     pipeline = read_recipe(recipe)
-    if pipeline.recipe not in TRAINABLE:
+    if not find_spec(_module_name(pipeline.recipe)):
+        trainable = [name for name in RECIPES if find_spec(_module_name(name))]
         raise VolprocError(
-            f"{pipeline.recipe} has no model of its own. Train one of: {', '.join(TRAINABLE)}."
+            f"{pipeline.recipe} has no model of its own. Train one of: {', '.join(trainable)}."
         )
     paths = [Path(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     for path in paths:
@@ -79,7 +83,7 @@ def train(
     from volproc.training.request import Request
     from volproc.training.step import cpu_threads
 
-    module = import_module(f"volproc.training.{pipeline.recipe.replace('-', '_')}")
+    module = import_module(_module_name(pipeline.recipe))
     chosen = build_parameters(module.Settings, pipeline.train, settings)
     if minutes is None and not (getattr(chosen, "steps", None) or getattr(chosen, "epochs", None)):
         minutes = module.DEFAULT_MINUTES
@@ -92,6 +96,10 @@ def train(
     )
     with cpu_threads(workers):
         return {"model": str(output), **module.train(request)}
+
+
+def _module_name(recipe: str) -> str:
+    return f"volproc.training.{recipe.replace('-', '_')}"
 
 
 def _check_output(output: Path, overwrite: bool) -> None:

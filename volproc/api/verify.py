@@ -7,17 +7,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from volproc.api import verb
 from volproc.api.status import about_each_store, public_name
+from volproc.engine.claim import lease_file
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine, start_engine
-from volproc.engine.job import lease_file, stage_records
+from volproc.engine.job import stage_records
 from volproc.engine.lease import holder_of
 from volproc.engine.progress import Progress
 from volproc.engine.records import FileRecord, StageRecords
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid, Box
-from volproc.io.location import Location, StorageError
-from volproc.io.omezarr import Place, ZarrImage, open_zarr
+from volproc.io.location import Location, Place, StorageError
+from volproc.io.omezarr import ZarrImage, open_zarr
 from volproc.io.store import IMAGE_JOB, Store
 from volproc.ops.pyramid import default_block
 
@@ -25,6 +27,7 @@ _READ_VOXELS = 2**24
 Damage = dict[str, str]
 
 
+@verb
 def verify(store: Place, **compute: Any) -> dict[str, Any]:
     """Compare every file that volproc wrote with its checksum, in a store or a folder of them.
 
@@ -38,7 +41,7 @@ def verify(store: Place, **compute: Any) -> dict[str, Any]:
         the results that were checked only as far as they go; and the `files` and `bytes` read.
         A folder gives these for each of its `stores`.
     """
-    with start_engine(Compute.of(compute)) as engine:
+    with start_engine(Compute(**compute)) as engine:
         return about_each_store(store, partial(_verify_store, engine), "intact")
 
 

@@ -12,7 +12,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
-from typing import NoReturn
+from itertools import takewhile
+from typing import Any, NoReturn
 
 from volproc import __version__
 from volproc.cli.options import Reply
@@ -39,6 +40,15 @@ INTERRUPTED_STATUS = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A misspelt option is named first: argparse would blame whatever is then missing."""
+        options = [option for option in self._option_string_actions if option.startswith("--")]
+        given = takewhile("--".__ne__, args if self.get_default("execute") else ())
+        for option in (word.partition("=")[0] for word in given if word.startswith("--")):
+            if option not in options:
+                raise unknown("option", option, options)
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise VolprocError(f"{message}. See `{self.prog} --help`.")
 

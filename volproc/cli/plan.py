@@ -7,8 +7,7 @@ import volproc
 from volproc.cli.options import Reply
 from volproc.cli.results import result_options
 from volproc.cli.run import configure
-from volproc.engine.progress import duration_text
-from volproc.recipes.parts.needs import size_text
+from volproc.engine.progress import duration_text, size_text
 
 __all__ = ["configure", "execute"]
 

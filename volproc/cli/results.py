@@ -67,4 +67,5 @@ def _describe(summary: dict[str, Any]) -> str:
     rejected = f" ({summary['rejected']:,} more rejected)" if summary.get("rejected") else ""
     name = summary["name"]
     regions = f"; by region in the table {name}_regions" if "regions" in summary else ""
-    return f"{summary['count']:,} objects{rejected} in {summary['store']}, as {name!r}{regions}"
+    line = f"{summary['count']:,} objects{rejected} in {summary['store']}, as {name!r}{regions}"
+    return "\n".join([line, *summary.get("notes", ())])

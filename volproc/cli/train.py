@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+import volproc
 from volproc.cli.options import Reply, add_set_option, set_values
 
 
@@ -27,10 +28,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> Reply:
-    from volproc.api.train import train
 
     flags = {"cross_validate": True} if args.cross_validate else {}
-    result = train(
+    result = volproc.train(
         args.recipe,
         args.data,
         args.output,

@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from volproc.errors import VolprocError, unknown
@@ -30,14 +30,6 @@ class Compute:
     device: str = "auto"
     exact: bool = False
     overwrite: bool = False
-
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> Compute:
-        names = [field.name for field in fields(cls)]
-        for name in options:
-            if name not in names:
-                raise unknown("option", name, names)
-        return cls(**options)
 
     def __post_init__(self) -> None:
         if sum(place is not None for place in (self.workers, self.scheduler, self.cluster)) > 1:

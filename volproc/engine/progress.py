@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
+import math
 import os
 import sys
 import time
@@ -79,3 +80,12 @@ class Progress:
         left = duration_text((self._total - self._done) / rate)
         when = f"{left} left" if self._done < self._total else f"took {duration_text(elapsed_s)}"
         say(f"{self._name}: {100 * self._done // self._total}%, {speed}{self._unit}/s, {when}")
+
+
+def size_text(count: float) -> str:
+    """
+    >>> size_text(999), size_text(1.5e9), size_text(2e13)
+    ('999 B', '1.5 GB', '20 TB')
+    """
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGTP'[power].strip()}B"

@@ -288,7 +288,7 @@ class StageRecords:
 
     def _listed_files(self) -> set[str]:
         """The files in a remote stage's folders, which are taken on trust until `verify`."""
-        if self.root.url.startswith("http") or self.header is None:
+        if self.root.is_http or self.header is None:
             return {file.key for _, file in self.files()}
         folders = [*self.header.outputs, self.folder.relative_to(self.root)]
         return {f"{folder}/{key}" for folder in folders for key in (self.root / folder).keys()}  # noqa: SIM118

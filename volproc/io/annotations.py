@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from volproc.errors import VolprocError
+from volproc.errors import VolprocError, refuse_all
+from volproc.grid import spread_indices
 from volproc.io.annotation_files import Pairing, bare_name, is_outlines, pair_files
 from volproc.io.fingerprint import checksum
 from volproc.io.image import Channel, Image, VoxelSize
@@ -18,15 +19,14 @@ from volproc.io.planes import (
     read_planes,
     signal_channel,
     split_plane_name,
-    spread_planes,
 )
 from volproc.io.rois import read_outlines
 from volproc.io.sources import open_image
 from volproc.kernels.intensity import Intensity
+from volproc.kernels.outlines import renumber
 
 MAX_PIXELS = 2**30
 MAX_NEGATIVE_PLANES = 8
-_MAX_PROBLEMS_SHOWN = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,18 +81,8 @@ def load_annotated(
             else f"There is no annotated image in {', '.join(map(str, data))}. Give NAME.tif with "
             "ImageJ outlines in NAME.zip, or with a mask in NAME_truth.tif."
         )
-    if len(problems) > 1:
-        shown = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS_SHOWN])
-        more = "\n- and more" if len(problems) > _MAX_PROBLEMS_SHOWN else ""
-        raise VolprocError(f"The training data has {len(problems)} problems:{shown}{more}")
-    if problems:
-        raise VolprocError(problems[0])
+    refuse_all(problems, "The training data")
     return Annotated(_regroup(loaded), notes)
-
-
-def imagej_channels(image: Image) -> int:
-    """The channels that ImageJ interleaves with an image's planes. It shows RGB as one."""
-    return 1 if image.info.rgb else image.info.channels
 
 
 def _load(
@@ -164,7 +154,7 @@ def _read_labels(
                 )
             labels[plane] = plane_labels
     if pairing.negative:
-        planes = spread_planes(0, count_planes(shape), MAX_NEGATIVE_PLANES)
+        planes = spread_indices(count_planes(shape), MAX_NEGATIVE_PLANES)
         _check_room(len(planes), max_planes, pairing.image)
         return {plane: np.zeros(shape[2:], np.int32) for plane in planes}
     return labels
@@ -175,7 +165,7 @@ def _read_outlined(
 ) -> tuple[list[int], Iterable[np.ndarray]]:
     same_name = bare_name(path).casefold() == bare_name(Path(image.name)).casefold()
     named_plane = None if same_name else split_plane_name(bare_name(path))[1]
-    outlines = read_outlines(path, image.info.shape, imagej_channels(image), named_plane)
+    outlines = read_outlines(path, image.info.shape, image.info.imagej_channels, named_plane)
     if outlines.notes and not outlines.count:
         raise VolprocError(f"{' '.join(outlines.notes)} None is left for {image.name}.")
     notes += outlines.notes
@@ -195,9 +185,7 @@ def _read_marked(
         speck_px = 0
         for labels in marks.labels(marks.planes):
             speck_px += int(np.count_nonzero(labels == SPECK))
-            numbered = np.zeros(labels.shape, np.int32)
-            numbered[labels > 0] = np.unique(labels[labels > 0], return_inverse=True)[1] + 1
-            yield numbered
+            yield renumber(labels)
         if speck_px:
             notes.append(f"{path}: left out {speck_px} px in specks of up to {MAX_SPECK_PX} px.")
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from volproc.errors import VolprocError
 from volproc.io.fingerprint import digest_files
-from volproc.io.location import Location
+from volproc.io.location import Location, Place
 from volproc.io.names import natural_key
-from volproc.io.omezarr import Place, is_zarr, resolve_link, zarr_series
+from volproc.io.omezarr import is_zarr, resolve_link, zarr_series
 from volproc.io.series import Entry, Series, reading
 from volproc.io.sources import is_place
 from volproc.io.zarr_group import ZarrGroup, find_node
@@ -51,13 +51,13 @@ def find_members(
     if not is_place(source):
         return None
     root = Location.of(source)
-    if root.url.startswith("http") or (root.path and not root.path.is_dir()) or is_zarr(root):
+    if root.is_http or (root.path and not root.path.is_dir()) or is_zarr(root):
         return None
     skipped = {Location.of(place) for place in exclude} - {root}
     if root.path:
         members = list(_walk(root.path, "", root, skipped, set()))
     else:
-        nodes = [n for n in _zarr_nodes(root) if not any(_is_within(n, out) for out in skipped)]
+        nodes = [n for n in _zarr_nodes(root) if not any(n.is_within(out) for out in skipped)]
         members = [found for node in nodes for found in _store(node, node.relative_to(root), root)]
     if not members or _are_one_source(members, root):
         return None
@@ -70,10 +70,10 @@ def find_members(
 def find_stores(place: Place) -> dict[str, Location]:
     """The stores under a folder, by name, in natural order. A lone store has the name ""."""
     root = Location.of(place)
-    nodes = [root] if is_zarr(root) else [] if root.url.startswith("http") else _zarr_nodes(root)
+    nodes = [root] if is_zarr(root) else [] if root.is_http else _zarr_nodes(root)
     stores: dict[str, Location] = {}
     for node in nodes:
-        name = _store_name(node.relative_to(root))
+        name = without_zarr_suffix(node.relative_to(root))
         series = series_of(Member(name, node))
         stores |= {part.name: Location.of(str(part.source)) for part in series}
     if not stores:
@@ -106,7 +106,7 @@ def _may_hold_sources(folder: str) -> bool:
     )
 
 
-def _store_name(path: str) -> str:
+def without_zarr_suffix(path: str) -> str:
     return re.sub(r"(\.ome)?\.zarr$", "", path, flags=re.IGNORECASE)
 
 
@@ -165,13 +165,9 @@ def _store(location: Location, name: str, root: Location) -> Iterator[Member]:
         own = {}
     if link := own.get("source") or own.get("ingested_from"):
         origin = resolve_link(location, link)
-        if _is_within(origin, root) and (origin.path is None or origin.path.exists()):
+        if origin.is_within(root) and (origin.path is None or origin.path.exists()):
             return
-    yield Member(_store_name(name), location)
-
-
-def _is_within(place: Location, folder: Location) -> bool:
-    return f"{place}/".startswith(f"{folder}/")
+    yield Member(without_zarr_suffix(name), location)
 
 
 def _join(folder: str, name: str) -> str:
@@ -183,7 +179,7 @@ def series_of(member: Member) -> list[Member]:
     source = member.source
     try:
         if isinstance(source, Location):
-            places = [place for place in zarr_series(source) if _is_within(place, source)]
+            places = [place for place in zarr_series(source) if place.is_within(source)]
             parts = [Member(_join(member.name, p.relative_to(source)), p) for p in places]
         elif source.path.is_file():
             parts = [

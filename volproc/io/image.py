@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -33,6 +32,11 @@ class ImageInfo:
     time_step_s: float | None = None
     rgb: bool = False
     """The channels are the red, green and blue of a colour image."""
+
+    @property
+    def imagej_channels(self) -> int:
+        """The channels that ImageJ interleaves with the planes. It shows RGB as one."""
+        return 1 if self.rgb else self.channels
 
     def on_axes(self, tzyx: tuple, channel: object) -> tuple:
         """Arrange a (t, z, y, x) tuple and a channel's entry on the axes that the image has."""
@@ -96,20 +100,3 @@ class Channel:
 
     def read(self, box: Box) -> np.ndarray:
         return self.image.read(box, self.index)
-
-    def read_padded(
-        self, box: Box, mode: Literal["reflect", "edge", "constant"] = "reflect"
-    ) -> np.ndarray:
-        """Read a region that may reach outside the volume, which is padded at its border."""
-        inside = box.clip(self.shape)
-        return pad_to(self.read(inside), inside, box, mode)
-
-
-def pad_to(
-    values: np.ndarray, inside: Box, box: Box, mode: Literal["reflect", "edge", "constant"]
-) -> np.ndarray:
-    """Pad `values`, which fill `inside`, out to `box`."""
-    if inside == box:
-        return values
-    widths = [(s.start, n - s.stop) for s, n in zip(inside.slices_in(box), box.shape, strict=True)]
-    return np.pad(values, widths, mode)

@@ -91,6 +91,11 @@ class Location:
         return None if "://" in self.url else Path(self.url)
 
     @property
+    def is_http(self) -> bool:
+        """Then it can be neither written nor listed."""
+        return self.url.startswith("http")
+
+    @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
@@ -100,6 +105,10 @@ class Location:
 
     def relative_to(self, folder: Location) -> str:
         return "" if self == folder else self.url.removeprefix(f"{folder.url}/")
+
+    def is_within(self, folder: Location) -> bool:
+        """A folder is within itself."""
+        return f"{self.url}/".startswith(f"{folder.url}/")
 
     def spec(self) -> dict[str, Any]:
         """tensorstore's description of this place as a folder."""
@@ -135,7 +144,7 @@ class Location:
 
     def serves_ranges(self) -> bool:
         """Whether parts of files can be read from this Zarr 3 node."""
-        if not self.url.startswith("http"):
+        if not self.is_http:
             return True
         try:
             self.folder().read("zarr.json", byte_range=slice(1, 2)).result()
@@ -194,7 +203,7 @@ class Location:
 
     def fingerprint(self) -> str:
         """Changes when a file under this folder does, as far as the storage can tell."""
-        if self.url.startswith("http"):
+        if self.is_http:
             return digest(self.url)
         keys = self.keys()
         if self.path:
@@ -204,3 +213,6 @@ class Location:
             # An empty range fetches the object's ETag without its content.
             heads = [folder.read(key, byte_range=slice(0, 0)) for key in keys]
             return digest(keys, [head.result().stamp.generation for head in heads])
+
+
+Place = str | os.PathLike | Location

@@ -7,8 +7,9 @@ import cv2
 import numpy as np
 
 from volproc.errors import VolprocError
+from volproc.grid import spread_indices
 from volproc.io.image import Channel, Image
-from volproc.io.planes import count_planes, read_planes, spread_planes
+from volproc.io.planes import count_planes, read_planes
 
 SPECK = -1
 """The label of stray pixels in a mask, which are neither object nor background."""
@@ -45,7 +46,7 @@ class Marks:
         """Say whether objects go on from plane to plane, as they do in a fully marked volume."""
         depth = self.image.info.shape[1]
         shared = covered = 0
-        for index in spread_planes(0, len(self.planes), 16):
+        for index in spread_indices(len(self.planes), 16):
             plane = self.planes[index]
             if (plane + 1) % depth:
                 here, after = self.labels([plane, plane + 1], find_specks=False)

@@ -13,7 +13,8 @@ from volproc.errors import VolprocError
 from volproc.grid import Shape
 from volproc.io.annotation_files import bare_name, is_annotation, is_outlines
 from volproc.io.masks import read_marks
-from volproc.io.rois import MAX_COORDINATE_PX, read_outlines
+from volproc.io.roi_shapes import MAX_COORDINATE_PX
+from volproc.io.rois import read_outlines
 from volproc.io.sources import open_image
 from volproc.io.stacks import Site, stack_shape
 from volproc.kernels.neurons import Neuron

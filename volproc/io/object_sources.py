@@ -17,7 +17,7 @@ from volproc.io.omezarr import ZarrImage, is_zarr, open_zarr
 from volproc.io.planes import count_planes, split_plane_name
 from volproc.io.rois import Outlines, read_outlines
 from volproc.io.sources import open_image
-from volproc.io.store import IMAGE_JOB, Store
+from volproc.io.store import IMAGE_JOB, Store, store_holding
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def open_objects(source: Any, name: str | None = None, *, strict: bool = True) -
             else ObjectSource(open_image(source), may_be_inverted=True)
         )
     store = Store.open(source)
-    if store.location.parent.name == "labels" and is_zarr(store.location.parent.parent):
-        store, name, strict = Store.open(store.location.parent.parent), store.location.name, True
+    if owner := store_holding(store.location, "labels"):
+        store, name, strict = Store.open(owner), store.location.name, True
         listed = [name]
     else:
         listed = (store.group / "labels").ome().get("labels", [])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +10,12 @@ import numpy as np
 from volproc.errors import VolprocError
 from volproc.grid import Box, Shape
 from volproc.io.image import Image, ImageInfo
-from volproc.io.location import Location
+from volproc.io.location import Location, Place
 from volproc.io.series import check_claim
 from volproc.io.units import to_s, to_um
 from volproc.io.zarr_array import ZarrArray
 from volproc.io.zarr_group import ZarrGroup, find_node
 
-Place = str | os.PathLike | Location
 _AXES_BY_TYPE = {"time": "T", "channel": "C"}
 
 

@@ -3,6 +3,7 @@
 Planes are numbered from 0, as `t * depth + z`. A file named NAME_z0012 is plane 12 of NAME.
 """
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import tifffile
 from volproc.grid import Box, Shape
 from volproc.io.fingerprint import checksum, to_json
 from volproc.io.image import Channel, Image, VoxelSize
+from volproc.io.location import Location
 from volproc.kernels.intensity import Intensity
 
 SLAB_VOXELS = 2**25
@@ -41,16 +43,6 @@ def count_planes(shape: Shape) -> int:
 
 def plane_box(shape: Shape, plane: int) -> Box:
     return Box.at((*divmod(plane, shape[1]), 0, 0), (1, 1, *shape[2:]))
-
-
-def spread_planes(first: int, stop: int, count: int) -> list[int]:
-    """Choose the middle planes of `count` equal parts of a range, or all if it has fewer.
-
-    >>> spread_planes(0, 100, 4)
-    [12, 37, 62, 87]
-    """
-    count = min(count, stop - first)
-    return [first + (2 * i + 1) * (stop - first) // (2 * count) for i in range(count)]
 
 
 def read_planes(channel: Channel, planes: Iterable[int]) -> Iterator[np.ndarray]:
@@ -106,9 +98,9 @@ def write_plane(
     resolution = (1 / x_um, 1 / y_um) if x_um and y_um else None
     if resolution:
         metadata |= {"unit": "um", "spacing": z_um} if z_um else {"unit": "um"}
-    partial = path.with_name(f"{path.name}.partial")
-    tifffile.imwrite(partial, pixels, imagej=True, resolution=resolution, metadata=metadata)
-    partial.replace(path)
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels, imagej=True, resolution=resolution, metadata=metadata)
+    Location.of(path).write(file.getvalue())
 
 
 def read_origin(path: Path) -> Origin | None:

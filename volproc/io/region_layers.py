@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from volproc.errors import VolprocError
-from volproc.grid import BlockGrid, Box, Shape, fit_block, round_up
+from volproc.grid import BlockGrid, Box, fit_block, nearest_indices, round_up
 from volproc.io.fingerprint import checksum, digest
 from volproc.io.image import Image
 
@@ -48,15 +48,8 @@ def bounds_of(positions: Positions) -> Box:
 
 
 class BoxLayer(Layer):
-    def __init__(self, spans: Sequence[slice], shape: Shape) -> None:
-        if len(spans) not in (2, 3) or any(span.step not in (None, 1) for span in spans):
-            raise VolprocError("A box is Z0:Z1,Y0:Y1,X0:X1 in voxels, such as 0:50,100:900,:")
-        spans = [*[slice(None)] * (4 - len(spans)), *spans]
-        if shape[1] == 1:  # as in --block, the first counts the frames of a 2D time-lapse
-            spans[:2] = spans[1::-1]
-        ranges = [range(size)[span] for span, size in zip(spans, shape, strict=True)]
-        self._box = Box(tuple(r.start for r in ranges), tuple(r.stop for r in ranges))
-        self.fingerprint = digest(self._box)
+    def __init__(self, box: Box) -> None:
+        self._box, self.fingerprint = box, digest(box)
 
     def source_indices(self, positions: Positions) -> Positions:
         ends = zip(positions, self._box.start, self._box.stop, strict=True)
@@ -104,8 +97,7 @@ class ImageLayer(Layer):
         return values.astype(np.int64)
 
     def source_indices(self, positions: Positions) -> Positions:
-        sizes = zip(positions, self._labels.info.shape, self._shape, strict=True)
-        return [(2 * at + 1) * own // (2 * size) for at, own, size in sizes]
+        return list(map(nearest_indices, positions, self._shape, self._labels.info.shape))
 
     def sample(self, positions: Positions) -> np.ndarray:
         indices = self.source_indices(positions)

@@ -18,7 +18,7 @@ class OutlineLayer(Layer):
 
     def __init__(self, path: Path, image: Image) -> None:
         self._depth = image.info.shape[1]
-        areas = read_areas(path, self._depth, 1 if image.info.rgb else image.info.channels)
+        areas = read_areas(path, self._depth, image.info.imagej_channels)
         if not areas:
             raise VolprocError(
                 f"{path} has no outline that encloses an area. Draw one in ImageJ with the "

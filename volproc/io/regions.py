@@ -85,11 +85,11 @@ class Regions:
         return self.sample(firsts), lengths
 
 
-def open_regions(image: Image, region: Any = None, mask: Any = None) -> Regions:
+def open_regions(image: Image, region: Any = None, mask: Any = None) -> Regions | None:
     """Work where `region` and `mask` overlap. The labels of `mask` number the regions.
 
     Each is a box (a text or slices), a file of ImageJ outlines, or any label image. A text that
-    starts with "outside:" stands for everything but what follows.
+    starts with "outside:" stands for everything but what follows. With neither, it gives None.
     """
     limits, numbering, whole = [], None, Box.of(image.info.shape)
     for given, numbers in ((region, False), (mask, True)):
@@ -104,15 +104,31 @@ def open_regions(image: Image, region: Any = None, mask: Any = None) -> Regions:
                 )
             limits.append((layer, outside))
             numbering = layer if numbers and not outside else None
-    return Regions(whole.shape, limits, numbering)
+    return Regions(whole.shape, limits, numbering) if limits else None
 
 
-def _open_layer(given: Any, image: Image) -> Layer:
+def read_box(given: Any, shape: Shape) -> Box | None:
+    """The box that a text such as "0:50,100:900,:" or some slices give. None for anything else.
+
+    >>> read_box("2:,:-1", (1, 3, 10, 10))
+    Box(start=(0, 0, 2, 0), stop=(1, 3, 10, 9))
+    """
     if isinstance(given, str) and _BOX.fullmatch(given):
         ends = [[end.strip() for end in span.split(":")] for span in given.split(",")]
         given = [slice(*(int(end) if end.strip("-") else None for end in span)) for span in ends]
-    if isinstance(given, tuple | list) and all(isinstance(span, slice) for span in given):
-        return BoxLayer(given, image.info.shape)
+    if not (isinstance(given, tuple | list) and all(isinstance(span, slice) for span in given)):
+        return None
+    if not 2 <= len(given) <= 4 or any(span.step not in (None, 1) for span in given):
+        raise VolprocError("A box is Z0:Z1,Y0:Y1,X0:X1 in voxels, such as 0:50,100:900,:")
+    spans = [*[slice(None)] * (4 - len(given)), *given]
+    if shape[1] == 1 and len(given) == 3:  # as in --block, the first counts a time-lapse's frames
+        spans[:2] = spans[1::-1]
+    return Box.spanning([range(size)[span] for span, size in zip(spans, shape, strict=True)])
+
+
+def _open_layer(given: Any, image: Image) -> Layer:
+    if box := read_box(given, image.info.shape):
+        return BoxLayer(box)
     if is_place(given) and str(given).lower().endswith((".roi", ".zip")):
         from volproc.io.region_outlines import OutlineLayer  # its imports are slow
 

@@ -1,4 +1,4 @@
-"""ImageJ outlines: ROI zips and .roi files, to and from label planes.
+"""ImageJ outlines: reads ROI zips and .roi files as label planes.
 
 Planes are numbered from 0 as ImageJ orders them: `t * depth + z`, which is z in a plain stack.
 """
@@ -9,26 +9,21 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
-from scipy import ndimage
+from roifile import ImagejRoi
 
 from volproc.errors import VolprocError
 from volproc.grid import Box, Shape
-from volproc.kernels.outlines import fill_rings, ring_bounds, trace_rings
+from volproc.io.roi_shapes import rings_of
+from volproc.kernels.outlines import fill_rings, ring_bounds
 
 ROI_SUFFIXES = (".zip", ".roi")
 MAX_UNPACKED_BYTES = 2**30
 MAX_NESTING = 2
-MAX_COORDINATE_PX = 60_535  # what the format's 16 bits hold
-
-_POLYGONS = (ROI_TYPE.POLYGON, ROI_TYPE.FREEHAND, ROI_TYPE.TRACED)
 _NAME_WITH_PLANE = re.compile(r"(\d{4,})-\d{4,}-\d{4,}(-\d+)?")  # the ROI Manager's plane-y-x
-_MOVE, _LINE, _CLOSE = 0, 1, 4  # steps of a Java path; 2 and 3 are Bézier curves
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError)
 
 
@@ -76,7 +71,7 @@ def read_outlines(
     """
     path = Path(path)
     rois, notes = _read_rois(path)
-    areas = [(roi, rings) for roi in rois if (rings := _rings_of(roi, path))]
+    areas = [(roi, rings) for roi in rois if (rings := rings_of(roi, path))]
     if len(areas) < len(rois):
         notes.append(
             f"{path}: left out {len(rois) - len(areas)} points, lines or texts, which enclose "
@@ -115,65 +110,8 @@ def read_areas(
     path: Path, depth: int, channels: int
 ) -> list[tuple[str, int | None, list[np.ndarray]]]:
     """The name, the plane if it states one, and the rings of each outline that encloses an area."""
-    areas = [(roi, _rings_of(roi, path)) for roi in _read_rois(path)[0]]
+    areas = [(roi, rings_of(roi, path)) for roi in _read_rois(path)[0]]
     return [(roi.name, _plane_of(roi, depth, channels), rings) for roi, rings in areas if rings]
-
-
-def write_outlines(
-    path: str | os.PathLike[str], planes: Iterable[tuple[int | None, np.ndarray]]
-) -> int:
-    """Write (plane, labels) pairs as a ROI zip, an outline for each id, and count the outlines.
-
-    A plane of None ties its outlines to no plane. Outlines follow pixel edges, so they read back
-    to the same pixels, and are named by their id. The file appears only when it is complete.
-    """
-    path = Path(path)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for plane, labels in planes:
-                for roi in _trace(labels, plane):
-                    undated = zipfile.ZipInfo(f"{roi.name}.roi")  # the same bytes every time
-                    archive.writestr(undated, roi.tobytes(), zipfile.ZIP_DEFLATED)
-            count = len(archive.namelist())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return count
-
-
-def _trace(labels: np.ndarray, plane: int | None) -> Iterator[ImagejRoi]:
-    if max(labels.shape) > MAX_COORDINATE_PX:
-        raise VolprocError(
-            f"ImageJ outlines reach {MAX_COORDINATE_PX} px at most, and these planes are "
-            f"{labels.shape[1]}×{labels.shape[0]} px. Export a label image instead."
-        )
-    covered = labels != 0
-    ids, ranks = np.unique(labels[covered], return_inverse=True)
-    ranked = np.zeros(labels.shape, np.int32)  # ids may be huge, and find_objects lists them all
-    ranked[covered] = ranks + 1
-    for rank, (rows, columns) in enumerate(ndimage.find_objects(ranked), start=1):
-        corner = np.array([columns.start, rows.start], np.int32)
-        rings = trace_rings(ranked[rows, columns] == rank)
-        roi = ImagejRoi(top=rows.start, left=columns.start, bottom=rows.stop, right=columns.stop)
-        roi.name = f"object{int(ids[rank - 1])}"
-        if plane is not None:
-            roi.name += f"_plane{plane + 1}"
-            roi.position = plane + 1
-        if len(rings) == 1:
-            roi.roitype = ROI_TYPE.TRACED
-            roi.integer_coordinates, roi.n_coordinates = rings[0], len(rings[0])
-        else:
-            roi.roitype = ROI_TYPE.RECT  # how the format marks a composite
-            roi.multi_coordinates = np.concatenate([_path_of(ring + corner) for ring in rings])
-            roi.shape_roi_size = len(roi.multi_coordinates)
-        yield roi
-
-
-def _path_of(ring: np.ndarray) -> np.ndarray:
-    steps = np.column_stack([np.full(len(ring), _LINE), ring])
-    steps[0, 0] = _MOVE
-    return np.append(steps, _CLOSE).astype(np.float32)
 
 
 def _read_rois(path: Path) -> tuple[list[ImagejRoi], list[str]]:
@@ -250,63 +188,3 @@ def _plane_of(roi: ImagejRoi, depth: int, channels: int) -> int | None:
     named = _NAME_WITH_PLANE.fullmatch(roi.name)
     position = roi.position if roi.position > 0 else int(named[1]) if named else 0
     return (position - 1) // channels if position else None
-
-
-def _rings_of(roi: ImagejRoi, path: Path) -> list[np.ndarray]:
-    """The rings that bound an area, or none for a point, a line or a text."""
-    rings: list[np.ndarray] = []
-    if roi.multi_coordinates is not None:
-        rings = _rings_of_path(roi.multi_coordinates)
-    elif roi.roitype in _POLYGONS:
-        ring = np.asarray(roi.coordinates(), float)
-        rings = [_spline(ring) if roi.options & ROI_OPTIONS.SPLINE_FIT else ring]
-    elif roi.roitype == ROI_TYPE.OVAL:
-        radii = np.array([roi.right - roi.left, roi.bottom - roi.top]) / 2
-        angles = np.linspace(0, 2 * np.pi, 720, endpoint=False)
-        circle = np.column_stack([np.cos(angles), np.sin(angles)])
-        rings = [(circle + 1) * radii + [roi.left, roi.top]]
-    elif roi.roitype == ROI_TYPE.RECT and roi.subtype == ROI_SUBTYPE.UNDEFINED:
-        rings = [np.asarray(roi.coordinates(), float)]
-    rings = [ring for ring in rings if len(ring) > 2]
-    if not all((np.abs(ring) <= 2 * MAX_COORDINATE_PX).all() for ring in rings):
-        raise VolprocError(
-            f"The outline {roi.name} in {path} is damaged: it has a point far outside any image. "
-            "Delete it in ImageJ's ROI Manager."
-        )
-    return rings
-
-
-def _rings_of_path(steps: np.ndarray) -> list[np.ndarray]:
-    rings: list[list[np.ndarray]] = [[]]
-    at = 0
-    while at < len(steps):
-        kind = steps[at]
-        count = {_MOVE: 1, _LINE: 1, 2: 2, 3: 3}.get(kind, 0)
-        points = steps[at + 1 : at + 1 + 2 * count].astype(float)
-        at += 1 + 2 * count
-        if kind == _MOVE:
-            rings.append([])
-        if count and at <= len(steps):
-            previous = rings[-1][-1:] if count > 1 else []
-            rings[-1].extend(_bezier(np.vstack([*previous, points.reshape(-1, 2)])))
-    return [np.array(ring) for ring in rings]
-
-
-def _bezier(controls: np.ndarray) -> np.ndarray:
-    along = np.linspace(0, 1, 17)[1:, None]
-    points = controls[:, None]
-    while len(points) > 1:
-        points = points[:-1] * (1 - along) + points[1:] * along
-    return points[0]
-
-
-def _spline(nodes: np.ndarray) -> np.ndarray:
-    from scipy.interpolate import CubicSpline
-
-    nodes = nodes[(nodes != np.roll(nodes, 1, axis=0)).any(axis=1)]
-    if len(nodes) < 3 or not (np.abs(nodes) <= 2 * MAX_COORDINATE_PX).all():
-        return nodes
-    closed = np.vstack([nodes, nodes[:1]])
-    knots = np.append(0, np.sqrt(np.linalg.norm(np.diff(closed, axis=0), axis=1)).cumsum())
-    along = np.linspace(0, knots[-1], 32 * len(nodes), endpoint=False)
-    return CubicSpline(knots, closed, bc_type="periodic")(along)

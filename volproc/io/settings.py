@@ -70,3 +70,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
                 return converted
             problems.append("Expected a number")
     raise VolprocError(f"The parameter {name} cannot be {value!r}. {problems[0]}.")
+
+
+def part_of(kind: type[Settings], whole: object) -> Settings:
+    """The dataclass `kind`, filled from the fields of the same names in `whole`."""
+    return kind(**{field.name: getattr(whole, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]

@@ -46,11 +46,6 @@ def open_image(
     return found[series_number(source, [title for title, _ in found], series)][1]()
 
 
-def list_series(source: Any) -> list[str]:
-    """The name of each series, position or tile, in the order that `series=` counts them."""
-    return [title for title, _ in open_series(source)]
-
-
 def open_series(
     source: Any, *, axes: str | None = None, voxel_size_um: Sequence[float | None] | None = None
 ) -> list[tuple[str, Callable[[], Image]]]:

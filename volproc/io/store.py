@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from volproc.errors import VolprocError, unknown
-from volproc.io.location import Location
-from volproc.io.omezarr import Place, zarr_series
+from volproc.io.location import Location, Place
+from volproc.io.omezarr import is_zarr, zarr_series
 from volproc.io.zarr_group import ZarrGroup, find_node
 
 FORMAT_VERSION = 1
 IMAGE_JOB = "_image"
 """The name under which ingest keeps its records."""
 REJECTED_SUFFIX = "_rejected"
+PREDICTIONS = "predictions"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Store:
     def for_output(cls, place: Place, zarr_format: int) -> Store:
         """Name a store to write, without writing. A folder that holds other things is refused."""
         location = Location.of(place)
-        if location.url.startswith("http"):
+        if location.is_http:
             raise VolprocError(f"Cannot write to {location}: HTTP is read-only. Give -o STORE.")
         path = location.path
         if path and path.is_file():
@@ -81,6 +82,9 @@ class Store:
 
     def labels(self, name: str) -> ZarrGroup:
         return self.group / "labels" / name
+
+    def prediction(self, name: str) -> ZarrGroup:
+        return self.group / PREDICTIONS / name
 
     def table(self, name: str) -> ZarrGroup:
         return self.group / "tables" / name
@@ -138,6 +142,12 @@ class Store:
         self.set_listed("labels", [name], False)
         self.set_listed("tables", tables, False)
         self.labels(name).attributes_file.delete()
+
+
+def store_holding(image: Location, kind: str) -> Location | None:
+    """The store among whose "labels" or `PREDICTIONS` an image is, if it is."""
+    owner = image.parent.parent
+    return owner if image.parent.name == kind and is_zarr(owner) else None
 
 
 def check_name(name: str) -> str:

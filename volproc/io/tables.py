@@ -11,14 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from volproc.errors import VolprocError
-from volproc.io.location import Location
 from volproc.io.zarr_array import Files
 from volproc.io.zarr_group import ZarrGroup
 
 if TYPE_CHECKING:
     import pandas as pd
 
-TABLE_FILE = "table.parquet"
+_TABLE_FILE = "table.parquet"
 Columns = Mapping[str, Any]
 """NumPy arrays, Arrow arrays or lists, by column name."""
 
@@ -83,11 +82,12 @@ def table_files(group: ZarrGroup, parquet: bytes, labels_name: str | None = None
             "index_key": "label",
             "index_type": "int",
         }
-    return {(group.location / TABLE_FILE).url: parquet, **group.files(attributes)}
+    return {(group.location / _TABLE_FILE).url: parquet, **group.files(attributes)}
 
 
-def open_parquet(file: Location) -> pq.ParquetFile:
-    """Open a Parquet file, to read all of it, some columns, or batches of rows."""
+def open_table(group: ZarrGroup) -> pq.ParquetFile:
+    """Open a table, to read all of it, some columns, or batches of rows."""
+    file = group.location / _TABLE_FILE
     source = file.path if file.path and file.path.is_file() else file.read()
     if source is None:
         raise VolprocError(f"{file} is missing. Repeat the command that made it.")
@@ -98,5 +98,5 @@ def open_parquet(file: Location) -> pq.ParquetFile:
 
 
 def read_table(group: ZarrGroup, columns: list[str] | None = None) -> pd.DataFrame:
-    with open_parquet(group.location / TABLE_FILE) as file:
+    with open_table(group) as file:
         return file.read(columns).to_pandas()

@@ -14,11 +14,12 @@ from scipy import ndimage
 from skimage.feature import peak_local_max
 from skimage.segmentation import watershed
 
+from volproc.kernels.outlines import CROSS
+
 CELL, CORE = 1, 2
 MIN_AREA_RATIO = 0.25
 """Low, since the edge cuts cells, and other sequences have smaller ones."""
 _CORE_DEPTH = 0.35
-_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class CellSizes:
 
 def cell_edges(labels: np.ndarray) -> np.ndarray:
     """Mark the pixels that have a neighbour with another label."""
-    return cv2.morphologyEx(labels.astype(np.float32), cv2.MORPH_GRADIENT, _CROSS) > 0
+    return cv2.morphologyEx(labels.astype(np.float32), cv2.MORPH_GRADIENT, CROSS) > 0
 
 
 def cell_cores(labels: np.ndarray) -> np.ndarray:

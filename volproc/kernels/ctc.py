@@ -62,15 +62,3 @@ def score_frame(result: np.ndarray, reference: np.ndarray, border_px: int = 0) -
         missed=references - len(jaccard),
         spurious=results - matching_results,
     )
-
-
-def renumber(labels: np.ndarray) -> np.ndarray:
-    """Number the objects from 1, in the order of their ids.
-
-    >>> renumber(np.array([70_001, 0, 70_000])).tolist()
-    [2, 0, 1]
-    """
-    inside = labels > 0
-    numbered = np.zeros(labels.shape, np.int32)
-    numbered[inside] = np.unique(labels[inside], return_inverse=True)[1] + 1
-    return numbered

@@ -33,7 +33,7 @@ def bin_frame(frame: np.ndarray, bin_px: int) -> np.ndarray:
     >>> bin_frame(np.array([[1, 3, 8]]), 2).tolist()
     [[2.0, 8.0]]
     """
-    values = frame.astype(np.float32)
+    values = frame.astype(np.float32, copy=False)
     if bin_px == 1:
         return values
     rows, columns = (-n % bin_px for n in frame.shape)
@@ -66,7 +66,7 @@ class Preprocessing:
             levels, counts = np.unique(quantiles, return_counts=True)
             ranks = (np.cumsum(counts) - counts / 2) / QUANTILES
             return np.interp(values, levels, (ranks - 0.5) * math.sqrt(12)).astype(np.float32)
-        values -= dark
+        values = values - dark
         values /= np.maximum(quantiles - dark, 0).mean() or 1
         return np.arcsinh(values, out=values)
 

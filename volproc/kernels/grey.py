@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 from msgspec import Meta
 
+from volproc.kernels.frames import bin_frame, unbin_frame
+
 _LEVEL_SAMPLES = 4096
 _DARK_FLOOR = 0.05  # keeps the logarithm from magnifying the noise of nearly black pixels
 
@@ -53,21 +55,15 @@ def relative_grey(
     That level is the stack's 90th percentile, so the lamp and the bit depth do not count, and
     a stack with no cell in it is not stretched until its noise looks like cells.
     """
-    planes, height, width = channels[0].shape
-    rows, columns = -(-height // binning), -(-width // binning)
-    grey = np.empty((planes, rows, columns), np.float32)
-    for z in range(planes):
-        plane = _mix([channel[z] for channel in channels], weights)
-        if height % binning or width % binning:
-            plane = np.pad(plane, [(0, -height % binning), (0, -width % binning)], "edge")
-        grey[z] = cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA)
+    planes = zip(*channels, strict=True)
+    grey = np.stack([bin_frame(_mix(colours, weights), binning) for colours in planes])
     sample = grey.ravel()[:: grey.size // _LEVEL_SAMPLES | 1]
     rank = len(sample) * 9 // 10
     grey /= max(np.partition(sample, rank)[rank], np.finfo(np.float32).eps)
     return grey
 
 
-def _mix(planes: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+def _mix(planes: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
     if len(planes) == 1 or planes[0].dtype not in (np.uint8, np.uint16):
         planes = [plane.astype(np.float32) for plane in planes]
     mixed, weight = planes[0], weights[0]
@@ -98,6 +94,4 @@ class Preprocessing:
     def unbin(self, probabilities: np.ndarray, shape: Sequence[int]) -> Iterator[np.ndarray]:
         """Bring each plane of the network's output back to the pixels of the (z, y, x) stack."""
         for plane in probabilities:
-            if self.binning > 1:
-                plane = cv2.resize(plane, None, fx=self.binning, fy=self.binning)
-            yield plane[: shape[1], : shape[2]]
+            yield unbin_frame(plane, self.binning)[: shape[1], : shape[2]]

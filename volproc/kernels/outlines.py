@@ -10,6 +10,7 @@ import numpy as np
 
 from volproc.grid import Box
 
+CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 _TIE = 1e-8  # a centre exactly on an edge belongs to the side on its left, as in ImageJ
 
 
@@ -53,3 +54,15 @@ def trace_rings(mask: np.ndarray) -> list[np.ndarray]:
     contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     rings = [(contour.reshape(-1, 2).astype(np.int32) + 1) // 2 for contour in contours]
     return [ring[(ring != np.roll(ring, 1, axis=0)).any(axis=1)] for ring in rings]
+
+
+def renumber(labels: np.ndarray) -> np.ndarray:
+    """Number the objects from 1, in the order of their ids.
+
+    >>> renumber(np.array([70_001, 0, 70_000])).tolist()
+    [2, 0, 1]
+    """
+    inside = labels > 0
+    numbered = np.zeros(labels.shape, np.int32)
+    numbered[inside] = np.unique(labels[inside], return_inverse=True)[1] + 1
+    return numbered

@@ -1,10 +1,14 @@
 """Decides which parts of a tile are worth the full network."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
 
+_TOLERATED_SHARE = 0.01
+_MARGIN = 1.0
+_LOWEST_CUTOFF = -6.0
 _NOISE_SIGMAS = 5.5
 _MEAN_ABS_TO_SIGMA = 1.2533
 _BINNABLE = (np.uint8, np.uint16, np.int16, np.float32)
@@ -69,3 +73,34 @@ def cells_reached(masks: np.ndarray, cell_px: int) -> np.ndarray:
         ring[:, 1:-1, edge] = masks[:, :, edge].reshape(count, side, cell_px).any(axis=2)
         ring[:, edge, 0], ring[:, edge, -1] = masks[:, edge, 0], masks[:, edge, -1]
     return ring
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The shortcuts of one run. The default takes none."""
+
+    scout_cutoff: float | None = None
+    """The scout's logit below which a cell is skipped."""
+    skip_noise: bool = False
+    """Skip tiles that hold nothing but noise."""
+
+
+@dataclass
+class Audit:
+    """The outlines, each a bleb in one plane, that the exact network finds in some tiles."""
+
+    scout_logits: list[float] = field(default_factory=list)
+    """The scout's highest logit on each outline."""
+    in_noise: int = 0
+    """How many lie in tiles that look like noise."""
+
+
+def choose_screen(audits: Sequence[Audit], cutoff: float) -> Screen:
+    """Keep the audited cut-off if it loses under 1% of outlines, else lower it or give it up."""
+    logits = np.sort([logit for audit in audits for logit in audit.scout_logits])
+    lowest_kept = logits[int(_TOLERATED_SHARE * len(logits))] if len(logits) else np.inf
+    if lowest_kept <= cutoff:
+        cutoff = round(float(lowest_kept) - _MARGIN, 2)
+    if cutoff < _LOWEST_CUTOFF:
+        return Screen()
+    return Screen(cutoff, skip_noise=not any(audit.in_noise for audit in audits))

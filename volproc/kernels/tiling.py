@@ -95,14 +95,7 @@ class Tiling:
         held = self.needed(box)
         result = np.zeros((outputs, *box.shape), np.float32)
         for tile in itertools.product(*self._tiles(box)):
-            wanted = self._input(tile)
-            inside = wanted & held
-            given = values[:, *inside.slices_in(held)]
-            if inside != wanted:
-                places = zip(inside.slices_in(wanted), wanted.shape, strict=True)
-                given = np.pad(
-                    given, [(0, 0), *((s.start, n - s.stop) for s, n in places)], "reflect"
-                )
+            given = self._input(tile).cut_mirrored(values, held)
             core, window = self._box(AxisTiling.core, tile), self._box(AxisTiling.window, tile)
             kept = core & box
             answer = function(given)[:, *kept.slices_in(window)]

@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
 import cv2
 import numpy as np
 
-from volproc.kernels.screening import bin_plane
-from volproc.models.bleb_finder import BlebFinder, Screen, Tile
+from volproc.kernels.outlines import CROSS
+from volproc.kernels.screening import Audit, bin_plane
+from volproc.models.bleb_finder import BlebFinder, Tile
 from volproc.models.blebnet import SCOUT_CELL_PX
 
 _NEAREST_CELLS = 16
 _BRIGHTEST_CELLS = 8
-_TOLERATED_SHARE = 0.01
-_MARGIN = 1.0
-_LOWEST_CUTOFF = -6.0
-_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-
-
-@dataclass
-class Audit:
-    """The outlines, each a bleb in one plane, that the exact network finds in some tiles."""
-
-    scout_logits: list[float] = field(default_factory=list)
-    """The scout's highest logit on each outline."""
-    in_noise: int = 0
-    """How many lie in tiles that look like noise."""
 
 
 def audit_tiles(finder: BlebFinder, planes: np.ndarray, cutoff: float) -> Audit:
@@ -69,7 +53,7 @@ def _shine(plane: np.ndarray, halo_cells: int) -> np.ndarray:
 
 
 def _outline_logits(tile: Tile, cell_logits: np.ndarray) -> list[float]:
-    opened = cv2.morphologyEx(np.unpackbits(tile.bits, axis=1), cv2.MORPH_OPEN, _CROSS)
+    opened = cv2.morphologyEx(np.unpackbits(tile.bits, axis=1), cv2.MORPH_OPEN, CROSS)
     count, outlines = cv2.connectedComponents(opened)
     y, x = np.nonzero(outlines)
     highest = np.full(count, -np.inf)
@@ -78,14 +62,3 @@ def _outline_logits(tile: Tile, cell_logits: np.ndarray) -> list[float]:
     # What the tile's edge cuts is mostly outside it, where the scout would have seen it.
     cut = np.concatenate([outlines[[0, -1]].ravel(), outlines[:, [0, -1]].ravel(), [0]])
     return np.delete(highest, cut).tolist()
-
-
-def choose_screen(audits: Sequence[Audit], cutoff: float) -> Screen:
-    """Keep the audited cut-off if it loses under 1% of outlines, else lower it or give it up."""
-    logits = np.sort([logit for audit in audits for logit in audit.scout_logits])
-    lowest_kept = logits[int(_TOLERATED_SHARE * len(logits))] if len(logits) else np.inf
-    if lowest_kept <= cutoff:
-        cutoff = round(float(lowest_kept) - _MARGIN, 2)
-    if cutoff < _LOWEST_CUTOFF:
-        return Screen()
-    return Screen(cutoff, skip_noise=not any(audit.in_noise for audit in audits))

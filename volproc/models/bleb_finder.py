@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import cv2
@@ -12,8 +10,8 @@ import numpy as np
 import torch
 
 from volproc.kernels.intensity import Intensity
-from volproc.kernels.screening import bin_plane, cells_reached, cover_cells, is_only_noise
-from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebModel
+from volproc.kernels.screening import Screen, bin_plane, cells_reached, cover_cells, is_only_noise
+from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebModel, threshold_logit
 from volproc.models.device import use_one_thread
 from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model
@@ -23,20 +21,6 @@ SMALLEST_TILE_PX = 32
 _PATCH_COSTS = {2: 16, 3: 24, 4: 32, 6: 61}
 """By its side in cells, what a patch with its halo costs, in cells of a whole tile."""
 _BATCH_CELLS = 512
-
-
-@dataclass(frozen=True)
-class Screen:
-    """The shortcuts of one run. The default takes none."""
-
-    scout_cutoff: float | None = None
-    """The scout's logit below which a cell is skipped."""
-    skip_noise: bool = False
-    """Skip tiles that hold nothing but noise."""
-
-
-def threshold_logit(threshold: float) -> float:
-    return math.log(threshold / (1 - threshold))
 
 
 class Tile:

@@ -1,5 +1,6 @@
 """BlebNet (Drake et al. 2022), and the scout that says where it is worth running."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -96,3 +97,7 @@ class BlebModel(nn.Module):
         super().__init__()
         self.network = BlebNet(widths)
         self.scout = Scout(scout_widths) if scout_widths else None
+
+
+def threshold_logit(threshold: float) -> float:
+    return math.log(threshold / (1 - threshold))

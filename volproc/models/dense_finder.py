@@ -13,8 +13,7 @@ from torch import Tensor
 
 from volproc.errors import VolprocError
 from volproc.kernels.intensity import Intensity
-from volproc.models.bleb_finder import threshold_logit
-from volproc.models.blebnet import BlebModel
+from volproc.models.blebnet import BlebModel, threshold_logit
 from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model
 from volproc.models.weights import build_network

@@ -17,8 +17,10 @@ import safetensors.numpy
 from volproc.errors import VolprocError
 from volproc.io.fingerprint import to_json
 from volproc.io.image import UNKNOWN_VOXEL_SIZE, VoxelSize
+from volproc.io.location import Location
 
 FORMAT_VERSION = 1
+_SAME_SCALE_RATIO = 1.25
 STARTER_PATH = Path(__file__).with_name("starter.safetensors")
 
 
@@ -54,17 +56,28 @@ class Model:
         """Identifies the card and the weights, whatever the file is called."""
         return hashlib.sha256(to_json([self.card, _hash_weights(self.weights)])).hexdigest()
 
+    def scale_note(self, name: str, pixel_um: float | None) -> str | None:
+        """What to tell the user of an image whose pixels are clearly not of the trained size."""
+        trained_um = self.card.voxel_size_um[2]
+        if not (pixel_um and trained_um and is_other_scale(pixel_um / trained_um)):
+            return None
+        return (
+            f"{name} has pixels of {pixel_um:g} µm, and {self.name} was trained at "
+            f"{trained_um:g} µm. Train one at this magnification before trusting the count."
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file in one step, so that an interruption keeps the one before."""
         metadata = {f.name: to_json(getattr(self.card, f.name)).decode() for f in fields(ModelCard)}
         metadata["volproc_format"] = str(FORMAT_VERSION)
         metadata["weights_sha256"] = _hash_weights(self.weights)
         weights = {key: np.asarray(value, order="C") for key, value in self.weights.items()}
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_bytes(safetensors.numpy.save(weights, metadata))
-        partial.replace(path)
+        Location.of(path).write(safetensors.numpy.save(weights, metadata))
+
+
+def is_other_scale(ratio: float) -> bool:
+    """Whether a network would notice that pixels are this many times the size that it knows."""
+    return max(ratio, 1 / ratio) > _SAME_SCALE_RATIO
 
 
 def load_model(source: str | os.PathLike[str] | Model, recipe: str | None = None) -> Model:

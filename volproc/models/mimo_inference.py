@@ -11,7 +11,6 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid, Box, Shape
-from volproc.io.image import pad_to
 from volproc.models.mimo import MimoUNet
 
 TILE_PX = 512
@@ -84,9 +83,8 @@ class WindowedNetwork:
         keep = Box(box.start[1:], box.stop[1:])
         seen = keep.grow((self._halo_px,) * 2).clip(shape[1:]).coarsen(unit).scale(unit)
         padded = Box((starts[0], *seen.start), (starts[-1] + window, *seen.stop))
-        inside = padded.clip(shape)
-        planes = pad_to(read(inside), inside, padded, "reflect")
-        keep = Box.at([s.start for s in keep.slices_in(seen)], keep.shape)
+        planes = padded.read_mirrored(read, shape)
+        keep = keep.relative_to(seen)
 
         with torch.inference_mode():
             stack = torch.tensor(planes, dtype=torch.float32, device=self._device)

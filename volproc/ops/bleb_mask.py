@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,39 +12,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from volproc.engine.compute import Compute
-from volproc.engine.engine import stop_if_cancelled
+from volproc.engine.engine import EmbeddedEngine, stop_if_cancelled
 from volproc.engine.job import Job
 from volproc.engine.stage import Outcome, Stage
-from volproc.grid import BlockGrid, Box, Shape, ceil_div, round_up
+from volproc.grid import BlockGrid, Box, round_up
 from volproc.io.fingerprint import digest
-from volproc.io.image import Channel, Image, pad_to
+from volproc.io.image import Channel, Image
 from volproc.io.zarr_array import NewArray, dividing_chunk
 from volproc.kernels.intensity import Intensity
+from volproc.kernels.screening import Audit, Screen, choose_screen
 from volproc.models.file import Model
 from volproc.ops.borrow import borrowing, find_twin
 from volproc.ops.dense_mask import DenseMask, DenseMaskBlock, choose_precision
+from volproc.ops.detection import Detection, join_tiles, tile_shape
+from volproc.ops.device import find_device
 from volproc.ops.foreground import PackedMask, packed_box, packed_shape
 from volproc.ops.intensity import read_sample, survey_tissue
 from volproc.ops.pyramid import default_block
-from volproc.ops.tile_masks import join_tiles, needed_tiles
 
 if TYPE_CHECKING:  # torch is imported by the tasks, while the first voxels are being read
-    from volproc.models.bleb_audit import Audit
     from volproc.models.bleb_finder import BlebFinder
 
-_MAX_TILE_PX = 512
 _BLOCK_VOXELS = 2**25
 _SCREEN_FROM_VOXELS = 2**21
 """A smaller volume is computed in full sooner than a screen could be checked."""
 _AUDITED_BOXES = (12, 4)
 """How many of the sampled boxes are audited: those with the most tissue, and of the rest."""
-
-
-def tile_shape(shape: Shape, model: Model) -> Shape:
-    """Equal tiles that overhang the plane little. The volume alone decides them."""
-    step_px = max(32, 2 ** len(model.card.architecture.get("widths", ())))
-    sides = (round_up(ceil_div(n, ceil_div(n, _MAX_TILE_PX)), step_px) for n in shape[2:])
-    return (1, 1, *sides)
 
 
 def mask_grid(image: Image, model: Model, compute: Compute) -> BlockGrid:
@@ -60,43 +53,25 @@ def mask_grid(image: Image, model: Model, compute: Compute) -> BlockGrid:
     return BlockGrid(shape, default_block(shape, (1, depth, *tile[2:]), max_voxels))
 
 
-@dataclass(frozen=True)
-class Detection:
-    """All that decides which pixels are blebs."""
+def _finder(detection: Detection) -> BlebFinder:
+    from volproc.models.bleb_finder import BlebFinder
 
-    channel: Channel
-    model: Model
-    threshold: float
-    intensity: Intensity
-    device: str
-    shortcuts: dict[str, Any]
-    """The fields of a `Screen` or, on a GPU, the precision and its check."""
-
-    def dense(self, wanted_device: str) -> DenseMask:
-        tile = tile_shape(self.channel.shape, self.model)
-        return DenseMask(
-            self.channel, self.model, self.threshold, self.intensity, tile, wanted_device
-        )
-
-    def finder(self) -> BlebFinder:
-        from volproc.models.bleb_finder import BlebFinder
-
-        return BlebFinder(self.model, self.intensity, self.threshold)
+    return BlebFinder(detection.model, detection.intensity, detection.threshold)
 
 
 @dataclass(frozen=True)
 class MaskBlock:
     detection: Detection
+    screen: Screen
     bits: NewArray
     needed: Callable[[Box], bool] | None = None
 
     def __call__(self, box: Box) -> Outcome:
-        from volproc.models.bleb_finder import Screen, Tile
+        from volproc.models.bleb_finder import Tile
 
-        channel, finder = self.detection.channel, self.detection.finder()
+        channel, finder = self.detection.channel, _finder(self.detection)
         halo = (0, 0, finder.halo_px, finder.halo_px)
-        size = tile_shape(channel.shape, self.detection.model)
-        boxes = needed_tiles(box, size, channel.shape, self.needed)
+        boxes = self.detection.tiles(box, self.needed)
         if not boxes:
             return Outcome()
         read = box.grow(halo).clip(channel.shape)
@@ -106,13 +81,11 @@ class MaskBlock:
         def cut() -> Iterator[Tile]:
             for tile_box in boxes:
                 stop_if_cancelled()
-                grown = tile_box.grow(halo)
-                inside = grown.clip(channel.shape)
-                padded = pad_to(pixels[inside.slices_in(read)], inside, grown, "reflect")
+                padded = tile_box.grow(halo).cut_mirrored(pixels, read)
                 tiles.append(Tile(padded[0, 0], finder.halo_px))
                 yield tiles[-1]
 
-        finder.find(cut(), Screen(**self.detection.shortcuts))
+        finder.find(cut(), self.screen)
         computed = 0.0
         bits = join_tiles(box, boxes, (tile.bits for tile in tiles))
         for tile_box, tile in zip(boxes, tiles, strict=True):
@@ -124,7 +97,7 @@ def _audit_box(detection: Detection, cutoff: float, box: Box) -> Audit | None:
     from volproc.models.bleb_audit import audit_tiles
     from volproc.models.bleb_finder import SMALLEST_TILE_PX
 
-    finder = detection.finder()
+    finder = _finder(detection)
     if not finder.can_screen:
         return None
     planes = read_sample(detection.channel, box)
@@ -135,7 +108,6 @@ def _audit_box(detection: Detection, cutoff: float, box: Box) -> Audit | None:
 
 def _choose_screen(gather: Callable, detection: Detection, boxes: list[Box]) -> dict[str, Any]:
     """Audit again after each lowering: an audit sees only the misses nearest its cut-off."""
-    from volproc.models.bleb_audit import choose_screen
 
     cutoff = 0.0
     while all(audits := gather(partial(_audit_box, detection, cutoff), boxes)):
@@ -146,33 +118,27 @@ def _choose_screen(gather: Callable, detection: Detection, boxes: list[Box]) -> 
     return {}
 
 
-def choose_device(wanted: str) -> str:
-    from volproc.models.device import resolve_device
+def _settle(job: Job, channel: Channel, model: Model, threshold: float) -> dict[str, Any]:
+    """Measure the volume, and take the shortcuts that prove safe on it.
 
-    return resolve_device(wanted)
-
-
-def settle_detection(
-    gather: Callable,
-    channel: Channel,
-    model: Model,
-    threshold: float,
-    compute: Compute,
-) -> Detection:
-    """Measure the volume, and take the shortcuts that prove safe on it."""
-    survey = survey_tissue(channel, gather)
-    (device,) = gather(choose_device, [compute.device], gpu=compute.device != "cpu")
-    detection = Detection(channel, model, threshold, survey.intensity, device, {})
+    They are the fields of a `Screen` or, on a GPU, the precision and its check.
+    """
+    engine, compute = job.engine, job.compute
+    if isinstance(engine, EmbeddedEngine):  # torch takes long enough to import to read the sample
+        threading.Thread(target=import_module, args=["volproc.models.bleb_audit"]).start()
+    survey = survey_tissue(channel, engine.gather)
+    device = find_device(engine, compute.device)
+    detection = Detection(channel, model, threshold, survey.intensity)
+    shortcuts = {}
     if device != "cpu":
         boxes = [] if compute.exact else survey.boxes
-        checked = choose_precision(gather, detection.dense(compute.device), boxes)
-        return replace(detection, shortcuts=checked)
-    if compute.exact or np.prod(channel.shape) < _SCREEN_FROM_VOXELS:
-        return detection
-    most, others = _AUDITED_BOXES
-    rest = survey.boxes[most:]
-    boxes = survey.boxes[:most] + rest[:: max(len(rest) // others, 1)][:others]
-    return replace(detection, shortcuts=_choose_screen(gather, detection, boxes))
+        shortcuts = choose_precision(engine.gather, DenseMask(detection, compute.device), boxes)
+    elif not compute.exact and np.prod(channel.shape) >= _SCREEN_FROM_VOXELS:
+        most, others = _AUDITED_BOXES
+        rest = survey.boxes[most:]
+        boxes = survey.boxes[:most] + rest[:: max(len(rest) // others, 1)][:others]
+        shortcuts = _choose_screen(engine.gather, detection, boxes)
+    return {"intensity": survey.intensity, "device": device, "shortcuts": shortcuts}
 
 
 def mask_array(job: Job, grid: BlockGrid) -> NewArray:
@@ -198,26 +164,20 @@ def predict_blebs(
     fingerprint = digest(fingerprint, model.sha256, threshold, compute.exact)
 
     def settle() -> Outcome:
-        if twin := find_twin(job, "survey", fingerprint):
-            return Outcome(value=twin.values[0])
-        # torch takes a second to import, which is time enough to read the sample.
-        threading.Thread(target=import_module, args=["volproc.models.bleb_audit"]).start()
-        found = settle_detection(job.engine.gather, channel, model, threshold, compute)
-        kept = ("intensity", "device", "shortcuts")
-        return Outcome(value={name: getattr(found, name) for name in kept})
+        twin = find_twin(job, "survey", fingerprint)
+        return Outcome(value=twin.values[0] if twin else _settle(job, channel, model, threshold))
 
     settled = job.run_here("survey", fingerprint, settle)
-    intensity = Intensity(**settled["intensity"])
-    detection = Detection(
-        channel, model, threshold, intensity, settled["device"], settled["shortcuts"]
-    )
+    detection = Detection(channel, model, threshold, Intensity(**settled["intensity"]))
     fingerprint = digest(fingerprint, settled)
     # The mask is the same for any block, so one that was begun keeps its own.
     grid = job.grid_of("predict", fingerprint) or mask_grid(channel.image, model, compute)
     bits = mask_array(job, grid)
-    task: Callable[[Box], Outcome] = MaskBlock(detection, bits, needed)
-    if precision := detection.shortcuts.get("precision"):  # kept, wherever the run is resumed
-        task = DenseMaskBlock(detection.dense(compute.device), precision, bits, needed)
+    task: Callable[[Box], Outcome]
+    if precision := settled["shortcuts"].get("precision"):  # kept, wherever the run is resumed
+        task = DenseMaskBlock(DenseMask(detection, compute.device), precision, bits, needed)
+    else:
+        task = MaskBlock(detection, Screen(**settled["shortcuts"]), bits, needed)
     gpu = bool(precision) and compute.device != "cpu"
     stage = Stage("predict", grid, task, fingerprint, setup=bits.metadata_file(), gpu=gpu)
     records = job.run(borrowing(job, stage))

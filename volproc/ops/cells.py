@@ -4,6 +4,7 @@ holds its first pixel, which hands the other blocks their parts."""
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from volproc.io.fingerprint import digest
 from volproc.io.image import Channel
 from volproc.io.location import Location
 from volproc.io.named_arrays import encode_arrays, read_arrays
+from volproc.io.regions import Regions
 from volproc.io.zarr_array import ZarrArray
 from volproc.kernels.cells import CellLimits, split_blobs
 from volproc.kernels.objects import Rules
 from volproc.kernels.runs import Raster, Runs
-from volproc.ops.foreground import Found, Regions
+from volproc.ops.foreground import Found
 from volproc.ops.fragments import ByBlock, FragmentFiles, Renaming, find_fragments
 from volproc.ops.label import label_grid, label_objects
 
@@ -113,6 +115,7 @@ def label_cells(
     channel: Channel,
     limits: CellLimits,
     regions: Regions | None,
+    summary: dict[str, Any],
 ) -> None:
     """Store a row and an id for each cell in each frame, and finish the job."""
     grid = label_grid(channel.image, job.compute)
@@ -125,5 +128,12 @@ def label_cells(
     job.run(Stage("split", grid, task, fingerprint, only=blobs.occupied, payload=blobs.joins_for))
     rules = Rules(min_voxels=limits.min_area_px)
     label_objects(
-        job, cells, fingerprint, channel, connectivity=_CONNECTIVITY, rules=rules, regions=regions
+        job,
+        cells,
+        fingerprint,
+        channel,
+        connectivity=_CONNECTIVITY,
+        rules=rules,
+        regions=regions,
+        summary=summary,
     )

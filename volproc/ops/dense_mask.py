@@ -10,13 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from volproc.engine.stage import Outcome
-from volproc.grid import Box, Shape
-from volproc.io.image import Channel
+from volproc.grid import Box
 from volproc.io.zarr_array import NewArray
-from volproc.kernels.intensity import Intensity
-from volproc.models.file import Model
+from volproc.ops.detection import Detection, join_tiles
 from volproc.ops.foreground import packed_box
-from volproc.ops.tile_masks import join_tiles, needed_tiles
 
 if TYPE_CHECKING:
     from volproc.models.dense_finder import Precision
@@ -31,11 +28,7 @@ _TOLERATED_SHARE = 0.002
 class DenseMask:
     """Computes the packed mask of boxes of whole tiles."""
 
-    channel: Channel
-    model: Model
-    threshold: float
-    intensity: Intensity
-    tile: Shape
+    detection: Detection
     device: str
     """As it was asked for. Each worker finds its own."""
 
@@ -44,18 +37,19 @@ class DenseMask:
         from volproc.models.dense_finder import dense_finder
         from volproc.models.device import task_device
 
-        device = task_device(self.device)
-        finder = dense_finder(self.model, device, precision)
-        whole = box.coarsen(self.tile).scale(self.tile)
-        pixels = self.channel.read_padded(whole.grow((0, 0, finder.halo_px, finder.halo_px)))
+        detection, device = self.detection, task_device(self.device)
+        finder = dense_finder(detection.model, device, precision)
+        whole = box.coarsen(detection.tile).scale(detection.tile)
+        grown = whole.grow((0, 0, finder.halo_px, finder.halo_px))
+        pixels = grown.read_mirrored(detection.channel.read, detection.channel.shape)
         offsets = (np.subtract(tile.start, whole.start).tolist() for tile in tiles)
         corners = [(t * whole.shape[1] + z, y, x) for t, z, y, x in offsets]
         planes = pixels.reshape(-1, *pixels.shape[2:])
-        settings = self.tile[2:], self.intensity, self.threshold
+        settings = detection.tile[2:], detection.intensity, detection.threshold
         masks, finite = finder.find(planes, corners, *settings)
         if not finite.all() and precision != "float32":  # something too bright for 16 bits
             again = [corner for corner, fits in zip(corners, finite, strict=True) if not fits]
-            exact = dense_finder(self.model, device, "float32")
+            exact = dense_finder(detection.model, device, "float32")
             masks[~finite] = exact.find(planes, again, *settings)[0]
         return join_tiles(box, tiles, masks)
 
@@ -68,7 +62,7 @@ class DenseMaskBlock:
     needed: Callable[[Box], bool] | None = None
 
     def __call__(self, box: Box) -> Outcome:
-        tiles = needed_tiles(box, self.mask.tile, self.mask.channel.shape, self.needed)
+        tiles = self.mask.detection.tiles(box, self.needed)
         if not tiles:
             return Outcome()
         bits = self.mask.bits(box, tiles, self.precision)
@@ -78,8 +72,9 @@ class DenseMaskBlock:
 
 def _compare_precisions(mask: DenseMask, sample: Box) -> tuple[int, int]:
     """How many voxels are foreground in the tiles under `sample`, and how many would move."""
-    box = sample.coarsen(mask.tile).scale(mask.tile).clip(mask.channel.shape)
-    tiles = list(box.tiles(mask.tile))
+    tile = mask.detection.tile
+    box = sample.coarsen(tile).scale(tile).clip(mask.detection.channel.shape)
+    tiles = list(box.tiles(tile))
     exact, half = mask.bits(box, tiles, "float32"), mask.bits(box, tiles, "float16")
     return int(np.bitwise_count(exact).sum()), int(np.bitwise_count(exact ^ half).sum())
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from volproc.engine.claim import needs_work, open_job
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine
-from volproc.engine.job import Job, needs_work, open_job, stage_records
+from volproc.engine.job import Job, stage_records
 from volproc.engine.stage import Outcome
 from volproc.errors import VolprocError
 from volproc.grid import Box, Shape, ceil_div, round_up
@@ -218,7 +219,7 @@ def content_fingerprint(image: Image) -> str:
         return image.fingerprint()
     store = Store(image.group)
     records = stage_records(store, IMAGE_JOB).get(_STAGE)
-    if records is None or image.location.url.startswith("http"):
+    if records is None or image.location.is_http:
         return image.fingerprint()
     files = sorted((file.key, file.checksum) for _, file in records.files() if file.key[:2] == "0/")
     present = {f"0/{key}" for key in image.array.location.keys()}  # noqa: SIM118

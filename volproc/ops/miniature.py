@@ -10,7 +10,7 @@ import numpy as np
 
 from volproc.grid import BlockGrid, Box, Shape, round_up
 from volproc.io.image import Image
-from volproc.ops.foreground import Regions
+from volproc.io.regions import Regions
 from volproc.ops.intensity import spread_out
 
 _PIECE_SIDE_PX = (512, 2048)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +23,7 @@ from volproc.io.findings import (
     findings_file,
     pack_neurons,
 )
-from volproc.io.fingerprint import digest
+from volproc.io.fingerprint import checksum, digest
 from volproc.io.image import Image
 from volproc.io.location import Location
 from volproc.io.stacks import Stack, read_stack
@@ -111,11 +111,11 @@ def search_stacks(
 
     `settings` is the fingerprint of `search` and `reading`. A stack that failed is tried again.
     One that is gone has failed, so that deleting a bad stack cannot quietly lower an estimate.
+    Only `overwrite` forgets it.
     """
-    file = findings_file(job.store, job.name)
+    known = _known_findings(job)
     if job.compute.overwrite:
-        file.delete()
-    known = {} if job.compute.overwrite else _known_findings(job, file)
+        known = {stack.name: known[stack.name] for stack in stacks if stack.name in known}
     todo = []
     for stack in stacks:
         blank = _blank(stack, settings)
@@ -144,18 +144,24 @@ def search_stacks(
     job.run(stage)
     known |= _batch_findings(job)
     findings = [known.pop(stack.name) for stack in stacks] + [_gone(f) for f in known.values()]
-    file.write(encode_findings(findings))
+    keep_findings(job, findings)
     return findings, len(todo)
 
 
-def _known_findings(job: Job, file: Location) -> dict[str, Finding]:
+def keep_findings(job: Job, findings: Iterable[Finding]) -> None:
+    file, data = findings_file(job.store, job.name), encode_findings(findings)
+    job.run_here("findings", checksum(data), lambda: Outcome({file.url: data}))
+
+
+def _known_findings(job: Job) -> dict[str, Finding]:
+    file = findings_file(job.store, job.name)
     known = {finding.name: finding for finding in decode_findings(file.read()) or ()}
     interrupted = _batch_findings(job)
     if any(
         name not in known or known[name].fingerprint != f.fingerprint
         for name, f in interrupted.items()
     ):
-        file.write(encode_findings((known | interrupted).values()))
+        keep_findings(job, (known | interrupted).values())
     return known | interrupted
 
 

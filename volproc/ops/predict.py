@@ -19,14 +19,13 @@ from volproc.io.fingerprint import digest
 from volproc.io.image import Image
 from volproc.io.omezarr import is_zarr, zarr_series
 from volproc.io.pyramid import plan_pyramid
-from volproc.io.store import Store
+from volproc.io.store import PREDICTIONS, Store
 from volproc.io.zarr_array import Files, NewArray, dividing_chunk
-from volproc.io.zarr_group import ZarrGroup, find_node
+from volproc.io.zarr_group import find_node
 from volproc.kernels.intensity import Intensity
 from volproc.kernels.tiling import Tiling
 from volproc.ops.pyramid import array_stage, default_block, default_chunk, write_levels
 
-PREDICTIONS = "predictions"
 _BLOCK_VALUES = 2**24
 _MIN_BLOCKS = 32  # not the number of workers, which may change before a run is resumed
 
@@ -124,7 +123,7 @@ def write_prediction(
         unit = tuple(map(round_up, (1, min(depth, chunk[1]), *chunk[2:]), tile))
         share = Box.of(shape).size // _MIN_BLOCKS
         block = default_block(shape, unit, min(_BLOCK_VALUES // info.channels, share))
-    group = prediction_group(job.store, job.name)
+    group = job.store.prediction(job.name)
     chunk = dividing_chunk(block, default_chunk(shape))
     array = NewArray(
         group.location / 0, info.axes, group.zarr_format, shape, dtype, block, chunk, info.channels
@@ -137,10 +136,6 @@ def write_prediction(
     group.update(lambda _: group.wrap_ome(pyramid.metadata(job.name, "mean", group.zarr_format)))
 
 
-def prediction_group(store: Store, name: str) -> ZarrGroup:
-    return store.group / PREDICTIONS / name
-
-
 def probabilities_or(source: Any, threshold: float, series: int | None) -> Any:
     """What `label` reads: a store's prediction if the threshold is a probability, else `source`."""
     if not (0 < threshold < 1 and isinstance(source, str | os.PathLike) and is_zarr(source)):
@@ -148,8 +143,8 @@ def probabilities_or(source: Any, threshold: float, series: int | None) -> Any:
     if series is None and len(zarr_series(source)) > 1:
         return source
     store = Store.open(source, series)
-    names = [name for name in store.begun() if find_node(prediction_group(store, name).location)]
-    places = [prediction_group(store, name).location for name in names]
+    names = [name for name in store.begun() if find_node(store.prediction(name).location)]
+    places = [store.prediction(name).location for name in names]
     if len(names) > 1:
         raise VolprocError(
             f"{source} holds the predictions {', '.join(names)}. Give the path of one, "

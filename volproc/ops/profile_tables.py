@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from volproc.errors import VolprocError
 from volproc.io.image import ImageInfo
-from volproc.io.tables import TABLE_FILE, open_parquet
+from volproc.io.tables import open_table
 from volproc.ops.nerve import Nerve
 from volproc.ops.nerve_intensity import Intensities, level_floors
 from volproc.ops.region_table import UM3_PER_MM3, read_footprint
@@ -68,7 +68,7 @@ class Bins:
 
 def place_objects(objects: Result, nerve: Nerve, info: ImageInfo) -> Columns:
     """The objects' table, with where each lies. Those outside the nerve have NaN."""
-    with open_parquet(objects.store.table(objects.name).location / TABLE_FILE) as file:
+    with open_table(objects.store.table(objects.name)) as file:
         table = file.read()
     centroids = np.column_stack([table[axis].to_numpy() for axis in "zyx"])
     points = (centroids + 0.5) * np.array(info.voxel_size_um)

@@ -11,7 +11,7 @@ import numpy as np
 from volproc.engine.job import Job
 from volproc.engine.records import StageRecords
 from volproc.engine.stage import Outcome, Stage
-from volproc.grid import BlockGrid, Box, Shape, fit_block
+from volproc.grid import BlockGrid, Box, Shape, fit_block, nearest_indices
 from volproc.io.fingerprint import digest
 from volproc.io.zarr_array import Files, NewArray, ZarrArray
 from volproc.kernels.downsample import halve
@@ -88,7 +88,7 @@ def _whole_factor(fine: int, coarse: int) -> int | None:
 def _samples(part: slice, fine: int, coarse: int) -> slice | np.ndarray:
     if factor := _whole_factor(fine, coarse):
         return slice(part.start * factor, (part.stop - 1) * factor + 1, factor)
-    return (2 * np.arange(part.start, part.stop) + 1) * fine // (2 * coarse)
+    return nearest_indices(np.arange(part.start, part.stop), coarse, fine)
 
 
 def _blocks_over(boxes: Iterable[Box], fine: Shape, grid: BlockGrid) -> list[int]:

@@ -11,13 +11,13 @@ import numpy as np
 
 from volproc.engine.job import Job
 from volproc.engine.stage import Outcome, Stage
-from volproc.grid import BlockGrid, Box
+from volproc.grid import BlockGrid, Box, spread_indices
 from volproc.io.fingerprint import digest
 from volproc.io.image import ImageInfo
 from volproc.io.named_arrays import encode_arrays, read_arrays
 from volproc.io.regions import Regions
 from volproc.io.store import Store
-from volproc.io.tables import TABLE_FILE, encode_table, open_parquet, table_files, text_column
+from volproc.io.tables import encode_table, open_table, table_files, text_column
 from volproc.ops.pyramid import default_block, default_chunk
 
 REGIONS_SUFFIX = "_regions"
@@ -65,7 +65,7 @@ def tabulate_regions(
 
 
 def _columns(job: Job, voxels: Counter[int], info: ImageInfo) -> dict[str, Any]:
-    with open_parquet(job.store.table(job.name).location / TABLE_FILE) as file:
+    with open_table(job.store.table(job.name)) as file:
         objects = file.read(["mask_label", "voxels"])
     labels = np.array(sorted(voxels), np.int64)
     which = np.searchsorted(labels, objects["mask_label"].to_numpy())
@@ -82,14 +82,9 @@ def _columns(job: Job, voxels: Counter[int], info: ImageInfo) -> dict[str, Any]:
     return columns
 
 
-def centres(count: int, size: int) -> np.ndarray:
-    """The voxels in the middle of `count` equal parts of an axis."""
-    return (2 * np.arange(count) + 1) * size // (2 * count)
-
-
 def _encode_footprint(regions: Regions) -> bytes:
-    shape = regions.shape[1:]
-    inside = regions.inside(list(map(centres, map(min, _FOOTPRINT_SHAPE, shape), shape)))
+    picks = map(spread_indices, regions.shape[1:], _FOOTPRINT_SHAPE)
+    inside = regions.inside(list(map(np.array, picks)))
     return encode_arrays(footprint={"inside": inside})
 
 

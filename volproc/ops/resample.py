@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from volproc.grid import Box, Shape
+from volproc.grid import Box, Shape, nearest_indices
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
 from volproc.kernels.runs import Raster, Runs
@@ -74,9 +74,7 @@ class OnGrid:
         source = rescaled_box(box, self.shape, self.inner.shape)
         mask = self.inner.find(source).runs.paint(source, bool)
         rows, columns = (
-            (2 * np.arange(box.start[axis], box.stop[axis]) + 1)
-            * self.inner.shape[axis]
-            // (2 * self.shape[axis])
+            nearest_indices(np.r_[box.slices[axis]], self.shape[axis], self.inner.shape[axis])
             - source.start[axis]
             for axis in (2, 3)
         )

@@ -36,7 +36,7 @@ class Volume:
         return f"<Volume {self.image.name}: {self.axes} {self.shape} {self.dtype}>"
 
     def _repr_html_(self) -> str:
-        from volproc.ops.display import facts_html, thumbnail_html
+        from volproc.ops.notebook import facts_html, thumbnail_html
 
         results = {"results": self.store.finished()} if self.store else {}
         return facts_html("Volume", self.summary | results, thumbnail_html(self.image))
@@ -156,7 +156,7 @@ class Result:
         return read_table(self.store.table(name), columns)
 
     def _repr_html_(self) -> str:
-        from volproc.ops.display import facts_html, thumbnail_html
+        from volproc.ops.notebook import facts_html, thumbnail_html
 
         record, picture = self.record, ""
         if "image" in record["provenance"]:

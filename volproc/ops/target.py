@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from volproc.engine.claim import needs_work, open_job
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine
-from volproc.engine.job import Job, needs_work, open_job
+from volproc.engine.job import Job
 from volproc.errors import VolprocError, unknown
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image
-from volproc.io.location import Location
-from volproc.io.omezarr import Place, ZarrImage, is_zarr, open_zarr
+from volproc.io.location import Location, Place
+from volproc.io.omezarr import ZarrImage, open_zarr
 from volproc.io.sources import open_image
-from volproc.io.store import IMAGE_JOB, Store, check_name
+from volproc.io.store import IMAGE_JOB, PREDICTIONS, Store, check_name, store_holding
 from volproc.io.zarr_group import NGFF_VERSIONS
 from volproc.ops.ingest import content_fingerprint, ingest_image, pixel_fingerprint
 from volproc.ops.result import Result, Volume
@@ -55,8 +56,7 @@ def default_output(source: Place) -> Path:
 
 def _home_of(source: Any, image: ZarrImage) -> Location:
     """The store that takes an OME-Zarr image's results when no other is named."""
-    owner = image.location.parent.parent
-    if image.location.parent.name == "predictions" and is_zarr(owner):
+    if owner := store_holding(image.location, PREDICTIONS):
         return owner
     if isinstance(source, Volume) and source.store:
         return source.store.location
@@ -79,7 +79,7 @@ class Target:
         if isinstance(image, ZarrImage) and image.group is not None:
             home = _home_of(source, image)
             if output is None or Location.of(output) == home:
-                if home.url.startswith("http"):
+                if home.is_http:
                     raise VolprocError(f"{home} is read-only. Give a store to write with -o.")
                 scratch = getattr(source, "keep", None)
                 return cls(image, Store.open(home, reading.series), reading, scratch)
@@ -136,7 +136,7 @@ class Target:
             link = self.store.link_to(image.location, self.store.location)
             provenance = {"image": link, "source": self.image.name, **(provenance or {})}
             with open_job(engine, compute, self.store, name, identity, provenance) as job:
-                if not f"{image.location}/".startswith(f"{self.store.location}/"):
+                if not image.location.is_within(self.store.location):
                     self.store.group.update(lambda attributes: _linked(attributes, link))
                 work(job, Channel(image, channel), digest(source, channel, image.array.axes))
         return Result(self.store, name, self.scratch)

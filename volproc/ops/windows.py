@@ -19,9 +19,10 @@ from volproc.io.named_arrays import encode_arrays, read_arrays
 from volproc.io.zarr_array import NewArray, ZarrArray, dividing_chunk
 from volproc.kernels.frames import quantiles_of, sample_step
 from volproc.models.cell_finder import CellFinder
-from volproc.models.device import resolve_device, task_device
+from volproc.models.device import task_device
 from volproc.models.file import Model
 from volproc.models.mimo_inference import TILE_PX
+from volproc.ops.device import find_device
 
 _BLOCK_VOXELS = 2**23
 _MAX_BLOCK_FRAMES = 32
@@ -155,8 +156,7 @@ def predict_cells(
         chunk,
         sparse=True,
     )
-    wanted = job.compute.device
-    device = job.engine.call(partial(resolve_device, wanted), gpu=wanted != "cpu")
+    device = find_device(job.engine, job.compute.device)
     task = _PredictBlock(histograms, windows, array, device)
     job.run(
         Stage("predict", grid, task, predicted, setup=array.metadata_file(), gpu=device != "cpu")

@@ -1,6 +1,8 @@
 """Recipes: named chains of stages, with their parameters.
 
-Each module here is one, with `RESULT_NAME`, a dataclass `Parameters` and `run(request)`.
+Each module here is one, with `RESULT_NAME`, a dataclass `Parameters` and `run(request)`. It
+may add `NEEDS_MODEL`; `steps(order, image)` and `TRIAL`, which sharpen `plan`; and
+`run_collection`, if it takes a whole folder tree at once.
 """
 
 import pkgutil

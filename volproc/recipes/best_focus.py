@@ -1,44 +1,47 @@
 """Counts neurons in brightfield z-stacks, each in its plane of best focus (Dave et al.)."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from itertools import starmap
+from typing import Annotated, Any
 
 from msgspec import Meta
 
+from volproc.engine.claim import needs_work, open_job
 from volproc.engine.engine import Engine
-from volproc.engine.job import Job, needs_work, open_job
+from volproc.engine.job import Job
 from volproc.engine.stage import Outcome
 from volproc.errors import VolprocError
-from volproc.grid import Box, Shape
+from volproc.grid import BlockGrid, Box, Shape
 from volproc.io.collection import Member
 from volproc.io.design import Design, Plan, plan_study
-from volproc.io.findings import Finding, decode_findings, encode_findings, findings_file
+from volproc.io.findings import Finding, decode_findings, findings_file
 from volproc.io.fingerprint import digest
-from volproc.io.image import Channel
-from volproc.io.location import Location
-from volproc.io.omezarr import Place
-from volproc.io.settings import build_parameters
+from volproc.io.image import Channel, Image
+from volproc.io.location import Location, Place
+from volproc.io.settings import build_parameters, part_of
 from volproc.io.stacks import Stack, place_stacks, stack_channels, stack_shape
 from volproc.io.store import Store
 from volproc.io.zarr_array import NewArray
 from volproc.kernels.neurons import Limits, Neuron, paint_labels
 from volproc.models.neuron_card import check_stack, model_limits
 from volproc.ops.estimates import CountedStack, Counting, Record, count_stacks, estimate_animals
-from volproc.ops.neuron_search import Search, search_stacks
+from volproc.ops.label import label_grid, write_label_image
+from volproc.ops.neuron_search import Search, keep_findings, search_stacks
 from volproc.ops.neuron_tables import neuron_columns, record_columns, stack_record, write_tables
 from volproc.ops.result import Result
 from volproc.ops.target import Reading
+from volproc.recipes.parts.needs import WINDOW_BYTES, Step
 from volproc.recipes.parts.request import Order, Request
 
 RESULT_NAME = "neurons"
 NEEDS_MODEL = True
-_MAX_PIXEL_RATIO = 1.25
+TRIAL = "whole"
 _Area = Annotated[int, Meta(ge=1, le=10**9)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
-Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,13 @@ class Parameters(Design, Counting):
     exclude: str | tuple[str, ...] = ()
     """Stacks, or folders of them, by their paths. A text may hold several, parted by commas."""
 
-    def part(self, kind: type[Part]) -> Part:
-        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})  # type: ignore[arg-type]
-
 
 def _search(order: Order) -> Search:
     given, model = order.parameters, order.model
     assert model is not None
-    stated = {key: value for key, value in asdict(given.part(Limits)).items() if value is not None}
+    stated = {
+        key: value for key, value in asdict(part_of(Limits, given)).items() if value is not None
+    }
     limits = build_parameters(Limits, asdict(model_limits(model)), stated)
     if given.stride > (window := model.card.architecture.get("planes_in", given.stride)):
         raise VolprocError(f"stride must be at most {window}, the planes in the model's window.")
@@ -73,10 +75,9 @@ def _search(order: Order) -> Search:
 
 def run(request: Request) -> Result:
     """One stack: a label image, and a table that says which neurons the frame counts."""
-    from volproc.ops.label import label_grid, write_label_image  # loads SciPy; a study does not
 
     given: Parameters = request.order.parameters
-    search, image, counting = _search(request.order), request.target.image, given.part(Counting)
+    search, image, counting = _search(request.order), request.target.image, part_of(Counting, given)
     if request.regions is not None:
         raise VolprocError("best-focus takes no --region or --mask. Set frame_px instead.")
     shape, channels = stack_shape(image), stack_channels(image, search.channel)
@@ -90,7 +91,7 @@ def run(request: Request) -> Result:
         blank = Finding(Location.of(image.name).name, "", "", image.name, fingerprint)
         task = partial(search.in_image, channel.image, blank)
         finding = job.engine.call(task, gpu=search.device != "cpu")
-        findings_file(job.store, job.name).write(encode_findings([finding]))
+        keep_findings(job, [finding])
         (stack,) = count_stacks([finding], Plan({finding.name: design}, set(), []), counting)
         tables = {
             job.name: neuron_columns([stack], placed=False),
@@ -112,6 +113,11 @@ def run(request: Request) -> Result:
     used = asdict(search.limits) | asdict(counting)
     used |= {"stride": search.stride, "channels": channels, "pixel_size_um": given.pixel_size_um}
     return request.make(work, channel=channels[0], parameters=used)
+
+
+def steps(order: Order, image: Image) -> list[Step]:
+    whole = BlockGrid(image.info.shape, image.info.shape)
+    return [Step("find", whole, 8 * image.info.channels, WINDOW_BYTES)]
 
 
 @dataclass(frozen=True)
@@ -144,16 +150,16 @@ def run_collection(
     if output is None:
         raise VolprocError(f"{source} holds {len(members)} stacks. Name the study with -o STUDY.")
     root, store, search = Location.of(source), Store.for_output(output, 3), _search(order)
-    stacks, counting = place_stacks(members, root.name), given.part(Counting)
+    stacks, counting = place_stacks(members, root.name), part_of(Counting, given)
     before = decode_findings(findings_file(store, order.name).read()) or []
     sites = {site.name: site for site in (*([] if order.compute.overwrite else before), *stacks)}
     exclude = given.exclude.split(",") if isinstance(given.exclude, str) else given.exclude
     plan_for = partial(
-        plan_study, common=given.part(Design), sheet_file=given.sheet_file, exclude=exclude
+        plan_study, common=part_of(Design, given), sheet_file=given.sheet_file, exclude=exclude
     )
-    plan_for(list(sites.values()))  # a bad sheet is refused before any work
+    plan = plan_for(list(sites.values()))  # a bad sheet is refused before any work
     _check_frame(stacks, reading, counting)
-    # The design and the frame are not in here: changing them only redoes the tables.
+    # The design and the frame are not in here: changing them repeats no inference.
     identity = {
         "recipe": order.recipe,
         "model": search.model.sha256,
@@ -168,6 +174,8 @@ def run_collection(
         "sheet_file": given.sheet_file,
     }
     needs_work(store, order.name, identity, order.compute.overwrite)  # refuses another model
+    if not order.compute.overwrite:
+        _refuse_other_figures(Result(store, order.name), before, plan, counting)
     with open_job(engine, order.compute, store, order.name, identity, provenance) as job:
         findings, computed = search_stacks(job, stacks, search, reading, digest(identity))
         plan = plan_for(findings)
@@ -185,6 +193,26 @@ def run_collection(
     return Result(store, order.name)
 
 
+def _refuse_other_figures(
+    study: Result, findings: Sequence[Finding], plan: Plan, counting: Counting
+) -> None:
+    """Settings may fill in what a finished study lacks, but not change or drop what it gave."""
+    if not findings or study.name not in study.store.finished():
+        return
+    animals, _ = estimate_animals(count_stacks(findings, plan, counting), counting.smoothness)
+    for old, new in zip(study.summary["animals"], animals, strict=False):
+        # Mending or excluding a failed stack is meant to change its animal's figures.
+        for figure in () if old["failed"] else ("counted", "estimate", "ce"):
+            if old[figure] is not None and not math.isclose(old[figure], new[figure] or 0):
+                now = "none" if new[figure] is None else f"{new[figure]:,.6g}"
+                raise VolprocError(
+                    f"These settings would change a figure in {study.store.location}: "
+                    f"{old['animal']}'s {figure!r}, from {old[figure]:,.6g} to {now}. Give the "
+                    "same design, frame and exclusions as before, or replace the figures with "
+                    "--overwrite, which reads no stack again."
+                )
+
+
 def _check_frame(stacks: Sequence[Stack], reading: Reading, counting: Counting) -> None:
     """Refuse a frame that fits none of a few stacks: then it is wrong, and they are not."""
     shapes: list[Shape] = []
@@ -196,19 +224,8 @@ def _check_frame(stacks: Sequence[Stack], reading: Reading, counting: Counting) 
 
 
 def _scale_notes(stacks: Sequence[CountedStack], search: Search) -> list[str]:
-    trained_um = search.model.card.voxel_size_um[2]
-    for stack in stacks:
-        pixel_um = (stack.pixel_area_um2 or 0) ** 0.5
-        if (
-            trained_um
-            and pixel_um
-            and max(pixel_um / trained_um, trained_um / pixel_um) > _MAX_PIXEL_RATIO
-        ):
-            return [
-                f"{stack.finding.name} has pixels of {pixel_um:g} µm, and the model was trained at "
-                f"{trained_um:g} µm. Train one at this magnification before trusting the count."
-            ]
-    return []
+    sizes_um = ((stack.finding.name, (stack.pixel_area_um2 or 0) ** 0.5) for stack in stacks)
+    return [*filter(None, starmap(search.model.scale_note, sizes_um))][:1]
 
 
 def _summary(

@@ -9,16 +9,17 @@ from msgspec import Meta
 from volproc.engine.job import Job
 from volproc.grid import Box, Shape
 from volproc.io.fingerprint import digest
-from volproc.io.image import Channel
+from volproc.io.image import Channel, Image
 from volproc.io.regions import Regions
-from volproc.ops.bleb_mask import predict_blebs
+from volproc.ops.bleb_mask import mask_grid, predict_blebs
 from volproc.ops.foreground import Foreground, Opened
 from volproc.ops.label import label_objects
 from volproc.ops.resample import OnGrid, Resampled, rescaled_box
 from volproc.ops.result import Result
 from volproc.recipes.parts.bleb_rules import RuleParameters, resolve_rules, voxels_per_trained_voxel
 from volproc.recipes.parts.bleb_scale import network_plane
-from volproc.recipes.parts.request import Request
+from volproc.recipes.parts.needs import Step, label_step
+from volproc.recipes.parts.request import Order, Request
 
 RESULT_NAME = "blebs"
 NEEDS_MODEL = True
@@ -63,6 +64,12 @@ def run(request: Request) -> Result:
 
     used = {"threshold": threshold, "opening": given.opening, "network_plane_px": plane}
     return request.make(work, parameters=asdict(rules) | used)
+
+
+def steps(order: Order, image: Image) -> list[Step]:
+    assert order.model is not None
+    grid = mask_grid(image, order.model, order.compute)
+    return [Step("predict", grid, 2 * image.info.dtype.itemsize + 1), label_step(order, image)]
 
 
 def _touches(regions: Regions, seen_shape: Shape, shape: Shape, box: Box) -> bool:

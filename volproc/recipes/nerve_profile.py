@@ -1,6 +1,6 @@
 """Profiles a nerve from its head: tissue, blebs and each channel's brightness."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from volproc.errors import VolprocError
 from volproc.io.fingerprint import digest
 from volproc.io.image import Channel, Image, ImageInfo
 from volproc.io.omezarr import ZarrImage
+from volproc.io.settings import part_of
 from volproc.io.store import Store
 from volproc.io.tables import encode_table, table_files
 from volproc.ops import profile_tables as tables
@@ -19,9 +20,11 @@ from volproc.ops.nerve import Course, Nerve, find_nerve
 from volproc.ops.nerve_intensity import measure_intensities
 from volproc.ops.result import Result
 from volproc.ops.straighten import straighten, straightened_file
-from volproc.recipes.parts.request import Request
+from volproc.recipes.parts.needs import Step, label_step
+from volproc.recipes.parts.request import Order, Request
 
 RESULT_NAME = "profile"
+TRIAL = "none"  # pieces make no nerve
 _MIN_PLANES = 3
 _SWOLLEN_RATIO = 2
 _LEFT_OUT_SHARE = 0.1
@@ -51,7 +54,7 @@ def run(request: Request) -> Result:
     shape_channel = counted_by["channel"] if counted_by else None
     if request.order.channel is not None or image.info.channels == 1:
         shape_channel = image.info.channel_index(request.order.channel)
-    course = Course(**{field.name: getattr(given, field.name) for field in fields(Course)})
+    course = part_of(Course, given)
 
     def work(job: Job, channel: Channel, fingerprint: str) -> None:
         stored, regions = cast(ZarrImage, channel.image), request.regions
@@ -71,6 +74,10 @@ def run(request: Request) -> Result:
     used = asdict(given) | {"objects": objects and objects.name}
     inputs = {"objects": counted_by, "shape_channel": shape_channel}
     return request.make(work, channel=shape_channel or 0, parameters=used, inputs=inputs)
+
+
+def steps(order: Order, image: Image) -> list[Step]:
+    return [Step("profile", label_step(order, image).grid, 3 * image.info.dtype.itemsize)]
 
 
 def _check(image: Image, given: Parameters) -> None:

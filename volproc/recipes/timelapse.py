@@ -1,6 +1,5 @@
 """Finds the cells in every frame of a sequence: the MIMO U-Net (Dave et al. 2023)."""
 
-import warnings
 from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
 
@@ -14,11 +13,11 @@ from volproc.models.file import Model
 from volproc.ops.cells import label_cells
 from volproc.ops.result import Result
 from volproc.ops.windows import Windows, predict_cells
-from volproc.recipes.parts.request import Request
+from volproc.recipes.parts.needs import WINDOW_BYTES, Step, label_step
+from volproc.recipes.parts.request import Order, Request
 
 RESULT_NAME = "cells"
 NEEDS_MODEL = True
-_MAX_PIXEL_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -54,25 +53,18 @@ def run(request: Request) -> Result:
     model, image = request.order.model, request.target.image
     assert model is not None
     windows, limits = resolve(request.order.parameters, model, image)
-    _warn_of_other_scale(model, image)
+    notes = [*filter(None, [model.scale_note(image.name, image.info.voxel_size_um[2])])]
 
     def work(job: Job, channel: Channel, fingerprint: str) -> None:
         mask, fingerprint = predict_cells(job, channel, fingerprint, windows)
-        label_cells(job, mask, fingerprint, channel, limits, request.regions)
+        label_cells(job, mask, fingerprint, channel, limits, request.regions, {"notes": notes})
 
     used = {"along": "tz"[windows.axis], "stride": windows.stride, "threshold": windows.threshold}
     return request.make(work, parameters=used | asdict(limits))
 
 
-def _warn_of_other_scale(model: Model, image: Image) -> None:
-    here_um, trained_um = image.info.voxel_size_um[2], model.card.voxel_size_um[2]
-    if (
-        here_um
-        and trained_um
-        and max(here_um / trained_um, trained_um / here_um) > _MAX_PIXEL_RATIO
-    ):
-        warnings.warn(
-            f"{image.name} has pixels of {here_um:g} µm, and {model.name} was trained at "
-            f"{trained_um:g} µm, so cells may be missed or split. Train at this pixel size.",
-            stacklevel=1,
-        )
+def steps(order: Order, image: Image) -> list[Step]:
+    assert order.model is not None
+    grid = resolve(order.parameters, order.model, image)[0].grid(image.info.shape, order.compute)
+    predict = Step("predict", grid, image.info.dtype.itemsize + 2, WINDOW_BYTES)
+    return [predict, label_step(order, image)]

@@ -37,7 +37,7 @@ def methods_text(result: Result) -> str:
     size_um = identity.get("voxel_size_um") or [None]
     if all(size_um):
         sentences.append("Voxels measured {:g} × {:g} × {:g} µm (z, y, x).".format(*size_um))
-    sentences += _STEPS[identity["recipe"]](result, identity["parameters"])
+    sentences += _STEPS.get(identity["recipe"], _other)(result, identity["parameters"])
     if identity.get("regions"):
         sentences.append(
             "The analysis was limited to a region that was given as a mask or outline."
@@ -147,6 +147,10 @@ def _profile(result: Result, used: dict[str, Any]) -> list[str]:
     return sentences
 
 
+def _other(result: Result, used: dict[str, Any]) -> list[str]:
+    return [f"Objects were found by the recipe {result.record['identity']['recipe']}."]
+
+
 _STEPS = {
     "blebs": _blebs,
     "objects": _objects,
@@ -157,7 +161,7 @@ _STEPS = {
 
 
 def has_report(result: Result) -> bool:
-    return result.record["identity"].get("recipe") in _STEPS
+    return result.record["labels"] or result.record["identity"].get("recipe") in _STEPS
 
 
 def _provenance(result: Result) -> dict[str, str]:

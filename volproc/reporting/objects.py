@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from volproc.io.store import REJECTED_SUFFIX
-from volproc.io.tables import TABLE_FILE, open_parquet
+from volproc.io.tables import open_table
 from volproc.ops.region_table import REGIONS_SUFFIX
 from volproc.ops.result import Result
 from volproc.reporting import charts
@@ -40,7 +40,7 @@ def noun(recipe: str) -> str:
 
 def read_objects(result: Result, suffix: str = "") -> pd.DataFrame:
     """The columns that a report needs, of a table that may have millions of rows."""
-    with open_parquet(result.store.table(result.name + suffix).location / TABLE_FILE) as file:
+    with open_table(result.store.table(result.name + suffix)) as file:
         return file.read([name for name in file.schema_arrow.names if name in _COLUMNS]).to_pandas()
 
 

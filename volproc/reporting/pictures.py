@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from volproc.kernels.outlines import trace_rings
+from volproc.kernels.outlines import renumber, trace_rings
 from volproc.reporting.page import Picture, data_url, number
 
 MAX_SIDE_PX = 1600
@@ -88,8 +88,7 @@ def path_through(points_xy: np.ndarray, *, closed: bool = False) -> str:
 
 def outlines(labels: np.ndarray, stretch_xy: Sequence[float] | np.ndarray = (1, 1)) -> str:
     """The SVG path round each object of a plane."""
-    ids, ranks = np.unique(labels, return_inverse=True)
-    ranks = ranks.reshape(labels.shape) + (ids[0] != 0)
+    ranks = renumber(labels)
     return "".join(
         path_through((ring + np.array([columns.start, rows.start])) * stretch_xy, closed=True)
         for rank, (rows, columns) in enumerate(ndimage.find_objects(ranks), start=1)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from volproc.errors import VolprocError
-from volproc.io.collection import find_stores
+from volproc.io.collection import find_stores, without_zarr_suffix
 from volproc.io.location import Location
 from volproc.io.sheets import Row, read_sheet
 from volproc.io.store import Store
@@ -20,7 +19,6 @@ from volproc.reporting.methods import has_report
 _REQUIRED = ("sample", "animal", "group")
 _ORIGIN_WORDS = ("origin", "position", "crush_site", "crush", "offset")
 _ORIGINS = [word + unit for unit in ("_um", "") for word in _ORIGIN_WORDS]
-_SUFFIX = re.compile(r"(\.ome)?\.zarr$", re.IGNORECASE)
 _MAX_NAMED = 20
 
 
@@ -34,7 +32,7 @@ class Sample:
 
     @property
     def path(self) -> str:
-        store = _SUFFIX.sub("", self.results[0].store.location.url)
+        store = without_zarr_suffix(self.results[0].store.location.url)
         return f"{store}/{self.study_animal['animal']}" if self.study_animal else store
 
 
@@ -74,7 +72,7 @@ def find_samples(stores: Any, name: str | None, notes: Notes) -> list[Sample]:
     found = {location: results for location, results in found.items() if results}
     if not found:
         raise VolprocError(next(iter(notes.failed.values()), "There is no result to report on."))
-    names = _short_names([_SUFFIX.sub("", location.url) for location in found])
+    names = _short_names([without_zarr_suffix(location.url) for location in found])
     return list(map(Sample, names, found.values()))
 
 
@@ -159,7 +157,7 @@ def _folded(text: str) -> str:
 
 def _matching(text: str, samples: Sequence[Sample]) -> list[Sample]:
     """By the end of the path. Letter case counts only if it must."""
-    end = "/" + _SUFFIX.sub("", text.replace("\\", "/").removeprefix("./").strip("/"))
+    end = "/" + without_zarr_suffix(text.replace("\\", "/").removeprefix("./").strip("/"))
     exact = [sample for sample in samples if sample.path.endswith(end) or sample.name == text]
     return exact or [sample for sample in samples if _folded(sample.path).endswith(_folded(end))]
 

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from volproc.errors import VolprocError
+from volproc.grid import spread_indices
 from volproc.io.findings import Finding, read_findings
 from volproc.io.image import Image
-from volproc.io.planes import spread_planes
 from volproc.io.stacks import find_stacks, read_stack
 from volproc.kernels.neurons import Neuron
 from volproc.ops.result import Result
@@ -74,7 +74,7 @@ def _pictures(
 ) -> list[Part]:
     findings = {finding.name: finding for finding in read_findings(result.store, result.name)}
     good = stacks[stacks["status"] == "ok"]
-    rows = good.iloc[spread_planes(0, len(good), count)].to_dict("records")
+    rows = good.iloc[spread_indices(len(good), count)].to_dict("records")
     images = _open_sources(result, {row["source"] for row in rows})
     frames, tiles, missing = [], [], []
     rng = np.random.default_rng(0)

@@ -8,10 +8,9 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from volproc.grid import Box
+from volproc.grid import Box, spread_indices
 from volproc.io.image import Channel
 from volproc.io.omezarr import ZarrImage
-from volproc.io.planes import spread_planes
 from volproc.ops.region_table import read_footprint
 from volproc.ops.result import Result
 from volproc.reporting.page import Group, Picture, number
@@ -41,7 +40,7 @@ class Views:
         times, depth = self._image.info.shape[:2]
         planes = readable_planes(self._image)
         if times > 1:
-            frames = [self._from_above(t, planes, 640)[0] for t in spread_planes(0, times, 6)]
+            frames = [self._from_above(t, planes, 640)[0] for t in spread_indices(times, 6)]
             return Group("Overview", frames, "columns")
         crowded = len(self._kept) > _MAX_OUTLINED and depth > 1
         whole, pixels, ids = self._from_above(0, planes, self._max_side_px, outlined=not crowded)

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from volproc.errors import VolprocError
+from volproc.errors import VolprocError, refuse_all
 from volproc.io.image import VoxelSize
 from volproc.io.neuron_truth import MANUAL_FILE, TruthFinder
 from volproc.io.sources import open_image
@@ -18,7 +18,6 @@ from volproc.kernels.neurons import Limits, Neuron
 from volproc.training.crops import Example
 
 MAX_TRAINING_BYTES = 2**33
-_MAX_PROBLEMS_SHOWN = 20
 _GREY_PLANES = 28
 _BINNED_DIAMETER_PX = 16
 _GAP = np.ones((5, 5), np.uint8)
@@ -65,11 +64,7 @@ def load_stacks(
     by_channels = {len(stack.channels): stack.name for stack in loaded.values()}
     if len(by_channels) > 1:
         problems.append(f"{by_channels[1]} is grey, and {by_channels[3]} is not. Use one kind.")
-    if problems:
-        problems = list(dict.fromkeys(problems))
-        shown = "\n- ".join(problems[:_MAX_PROBLEMS_SHOWN])
-        heading = f"The training data has {len(problems)} problems:\n- " * (len(problems) > 1)
-        raise VolprocError(heading + shown)
+    refuse_all(list(dict.fromkeys(problems)), "The training data")
     with_cells = sum(bool(stack.neurons) for stack in loaded.values())
     if with_cells < 2:
         raise VolprocError(

@@ -30,18 +30,16 @@ from volproc.training.best_focus_data import (
 )
 from volproc.training.checkpoint import Checkpoint, Fit
 from volproc.training.crops import Example, sample_crops
-from volproc.training.loop import Schedule, fit
+from volproc.training.loop import fit
+from volproc.training.mimo import Betas, MimoSettings, Share, Width, loss_on
 from volproc.training.request import Request
-from volproc.training.step import to_tensor
 
 _THRESHOLDS = np.arange(15, 61, 2.5) / 100
 _VALIDATION_BATCHES = 16
-_Count = Annotated[int, Meta(ge=1, le=10**8)]
-_Beta = Annotated[float, Meta(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(MimoSettings):
     """docs/stereology.md explains each. pipelines/best-focus-paper.toml has the paper's."""
 
     cross_validate: bool = False
@@ -49,23 +47,15 @@ class Settings:
     validation_share: Annotated[float, Meta(gt=0, le=0.5)] = 0.2
     planes: Annotated[int, Meta(ge=1, le=64)] = 5
     binning: Annotated[int, Meta(ge=1, le=16)] | None = None
-    width: Annotated[int, Meta(ge=1, le=128)] = 16
-    depth: Annotated[int, Meta(ge=1, le=5)] = 3
-    batch_norm: bool = True
+    width: Width = 16
     crop_px: Annotated[int, Meta(ge=32, le=1024, multiple_of=32)] = 64
-    batch: Annotated[int, Meta(ge=2, le=256)] = 8
-    steps: _Count | None = None
-    epochs: _Count | None = None
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 4e-3
-    constant_rate: bool = False
     preconditioned: bool = True
-    betas: tuple[_Beta, _Beta] = (0.95, 0.99)
-    eps: Annotated[float, Meta(gt=0, le=1)] = 1e-8
-    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.05
-    class_balance: Annotated[float, Meta(ge=0, le=1)] = 0.1
-    stain_jitter: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    betas: Betas = (0.95, 0.99)
+    weight_decay: Share = 0.05
+    class_balance: Share = 0.1
+    stain_jitter: Share = 0.25
     area_margin: Annotated[float, Meta(gt=0, le=1)] = 0.5
-    min_merge_overlap: Annotated[float, Meta(ge=0, le=1)] = 0.3
+    min_merge_overlap: Share = 0.3
 
 
 def shared_one_hot(covered: Tensor) -> Tensor:
@@ -152,16 +142,12 @@ def fit_model(
         for _ in range(min(_epoch(held_back, settings), _VALIDATION_BATCHES))
     ]
 
-    def validate(network: nn.Module) -> dict[str, float]:
-        tensors = ([to_tensor(array, request.device) for array in batch] for batch in checks)
-        return {"loss": float(np.mean([float(loss(network, *batch)) for batch in tensors]))}
-
     history = fit(
         network,
         batches,
         loss,
-        validate,
-        _schedule(settings, examples, request.seed),
+        loss_on(checks, loss, request.device),
+        settings.schedule(_epoch(examples, settings), request.seed),
         budget=request.budget.share(
             0.98, reserve_s=2 + 2e-7 * sum(s.channels[0].size for s in validation)
         ),
@@ -212,14 +198,8 @@ def _first_network(request: Request[Settings], background_odds: float) -> tuple[
     if request.start is not None:
         return request.start.card.architecture, build_network(request.start, MimoUNet)
     settings = request.settings
-    architecture: dict = {
-        "planes_in": settings.planes,
-        "planes_out": settings.planes + 1,
-        "head": "softmax",
-        "width": settings.width,
-        "depth": settings.depth,
-        "batch_norm": settings.batch_norm,
-    }
+    architecture = settings.architecture(settings.planes, settings.planes + 1)
+    architecture["head"] = "softmax"
     torch.manual_seed(request.seed)
     network = MimoUNet(**architecture)
     with torch.no_grad():  # start from the classes' frequencies, and save the steps to learn them
@@ -238,21 +218,3 @@ def _epoch(examples: Sequence[Example], settings: Settings) -> int:
     """The steps whose crops hold as many voxels as the examples do."""
     batch_voxels = settings.batch * settings.planes * settings.crop_px**2
     return ceil_div(sum(example.planes.size for example in examples), batch_voxels)
-
-
-def _schedule(settings: Settings, examples: Sequence[Example], seed: int) -> Schedule:
-    steps, every = settings.steps, None
-    if settings.epochs and not steps:
-        every = _epoch(examples, settings)
-        steps = settings.epochs * every
-    return Schedule(
-        steps=steps,
-        learning_rate=settings.learning_rate,
-        constant_rate=settings.constant_rate,
-        preconditioned=settings.preconditioned,
-        betas=settings.betas,
-        eps=settings.eps,
-        weight_decay=settings.weight_decay,
-        validate_every=every,
-        seed=seed,
-    )

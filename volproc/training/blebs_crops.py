@@ -9,7 +9,6 @@ import cv2
 import numpy as np
 
 from volproc.grid import Box
-from volproc.io.image import pad_to
 from volproc.training import augment
 
 CROP_PX = 96
@@ -83,12 +82,8 @@ class Crops:
         # Inference mirrors a plane at its border, which makes shapes that no tissue has.
         start = start.clip(-_OVERHANG_PX, np.maximum(shape - size_px, 0) + _OVERHANG_PX)
         box = Box.at(np.minimum(start, shape - 1).tolist(), (size_px, size_px))
-        inside = box.clip(plane.image.shape)
-        image, distance = (
-            pad_to(values[inside.slices], inside, box, "reflect")
-            for values in (plane.image, plane.distance_px)
-        )
-        image = image.astype(np.float32)
+        image = box.cut_mirrored(plane.image).astype(np.float32)
+        distance = box.cut_mirrored(plane.distance_px)
         if rng.random() < self.degraded_share:
             image = augment.degrade(rng, image)
         image = augment.misjudge_intensity(rng, image, self.misjudgement)

@@ -15,8 +15,8 @@ from volproc.errors import VolprocError
 from volproc.grid import Box
 from volproc.io.annotations import AnnotatedPlane
 from volproc.io.image import VoxelSize
+from volproc.kernels.outlines import CROSS
 from volproc.training.blebs_crops import Plane
-from volproc.training.blebs_network import CROSS
 
 Shrink = Literal["auto", "always", "never"]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,13 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volproc.grid import Box, round_up
-from volproc.io.image import pad_to
 from volproc.kernels.matching import ObjectScore, score_labels
-from volproc.models.blebnet import BlebNet
+from volproc.kernels.outlines import CROSS
+from volproc.models.blebnet import BlebNet, threshold_logit
 from volproc.training.blebs_crops import Plane, edge_weights
 from volproc.training.step import to_tensor
 
-CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 THRESHOLDS = tuple(np.arange(0.2, 0.91, 0.05).round(2).tolist())
 _MIN_SECTION_PX = 10
 """Smaller objects are left out of a plane's score, as `min_voxels` leaves them out of a count."""
@@ -52,19 +50,16 @@ def plane_logits(network: BlebNet, image: np.ndarray, region: Box | None = None)
     region = region or Box.of(image.shape)
     whole = Box.at(region.start, [round_up(n, network.stride_px) for n in region.shape])
     box = whole.grow((network.halo_px, network.halo_px))
-    inside = box.clip(image.shape)
-    padded = pad_to(image[inside.slices], inside, box, "reflect").astype(np.float32)
+    padded = box.cut_mirrored(image).astype(np.float32)
     logits = bleb_logits(network, to_tensor(padded[None, None], network.head.weight.device))
     return logits[0].cpu().numpy()[region.slices_in(box)]
 
 
-def logit_of(probability: float) -> float:
-    return math.log(probability / (1 - probability))
-
-
 def find_sections(logits: np.ndarray, threshold: float) -> np.ndarray:
     """Label the objects of one plane, after the rules' opening."""
-    mask = cv2.morphologyEx((logits > logit_of(threshold)).view(np.uint8), cv2.MORPH_OPEN, CROSS)
+    mask = cv2.morphologyEx(
+        (logits > threshold_logit(threshold)).view(np.uint8), cv2.MORPH_OPEN, CROSS
+    )
     _, labels, measures, _ = cv2.connectedComponentsWithStats(mask)
     return labels * (measures[:, cv2.CC_STAT_AREA] >= _MIN_SECTION_PX)[labels.astype(int)]
 

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volproc.grid import Box
-from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebNet, Scout
+from volproc.kernels.outlines import CROSS
+from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebNet, Scout, threshold_logit
 from volproc.training import augment
-from volproc.training.blebs_network import CROSS, logit_of, plane_logits
+from volproc.training.blebs_network import plane_logits
 from volproc.training.budget import Budget
 from volproc.training.loop import Schedule, fit
 from volproc.training.step import to_tensor
@@ -129,7 +130,7 @@ def _lesson(network: BlebNet, threshold: float, draw: Draw, rng: np.random.Gener
     size_px, halo_px = _CELLS * SCOUT_CELL_PX, max(network.halo_px, SCOUT_HALO_PX)
     image = draw(rng, size_px + 2 * halo_px)
     centre = Box.at((halo_px, halo_px), (size_px, size_px))
-    seeds = cv2.erode(plane_logits(network, image, centre) - logit_of(threshold), CROSS)
+    seeds = cv2.erode(plane_logits(network, image, centre) - threshold_logit(threshold), CROSS)
     peaks = seeds.reshape(_CELLS, SCOUT_CELL_PX, _CELLS, SCOUT_CELL_PX).max(axis=(1, 3))
     count, labels = cv2.connectedComponents(cv2.dilate((seeds > 0).view(np.uint8), CROSS))
     cut = set(np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]).tolist())

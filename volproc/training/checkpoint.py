@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from volproc.errors import VolprocError
+from volproc.io.location import Location
 
 
 @dataclass
@@ -58,10 +59,7 @@ class Checkpoint:
             for name, value in values.items()
         }
         metadata = {"fingerprint": self.fingerprint, "fit": msgspec.json.encode(fit).decode()}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        partial.write_bytes(safetensors.torch.save(tensors, metadata))
-        partial.replace(self.path)
+        Location.of(self.path).write(safetensors.torch.save(tensors, metadata))
 
     def restore(
         self, network: nn.Module, optimiser: torch.optim.Optimizer

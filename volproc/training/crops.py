@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from volproc.grid import Box
-from volproc.io.image import pad_to
 
 _MAX_CENTRES = 2**16
 
@@ -58,9 +57,7 @@ def sample_crops(
             held = rng.integers(extent)
         start = np.clip(held - rng.integers(shape), 0, np.maximum(extent - shape, 0))
         box = Box.at(start.tolist(), shape.tolist())
-        inside = box.clip(extent)
-        layers = [example.planes, *example.targets]
-        crop = np.stack([pad_to(a[inside.slices], inside, box, "reflect") for a in layers])
+        crop = np.stack([box.cut_mirrored(layer) for layer in (example.planes, *example.targets)])
         crop = np.flip(crop, tuple(1 + np.flatnonzero(rng.random(3) < 0.5)))
         if transpose and rng.random() < 0.5:
             crop = crop.swapaxes(2, 3)

@@ -24,8 +24,8 @@ from volproc.io.masks import read_marks
 from volproc.io.planes import read_planes, signal_channel
 from volproc.io.sources import open_image
 from volproc.kernels.cells import cell_cores, cell_edges
-from volproc.kernels.ctc import renumber
 from volproc.kernels.frames import Preprocessing, bin_frame
+from volproc.kernels.outlines import renumber
 from volproc.training.crops import Example
 
 FULL = 255

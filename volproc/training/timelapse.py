@@ -12,7 +12,6 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
-from volproc.errors import VolprocError
 from volproc.io.settings import build_parameters
 from volproc.kernels.cells import CellSizes, cell_edges, encode_mask, find_cells
 from volproc.kernels.ctc import CtcScore, score_frame
@@ -24,7 +23,8 @@ from volproc.models.weights import build_network, weights_of
 from volproc.training.checkpoint import Fit
 from volproc.training.crops import Example, sample_crops
 from volproc.training.curves import Sample, save_picture
-from volproc.training.loop import Schedule, fit
+from volproc.training.loop import fit
+from volproc.training.mimo import MimoSettings, loss_on
 from volproc.training.request import Request
 from volproc.training.sequences import (
     FULL,
@@ -34,7 +34,6 @@ from volproc.training.sequences import (
     find_sequences,
     prepare,
 )
-from volproc.training.step import to_tensor
 
 DEFAULT_MINUTES = 10
 _MIN_BINNED_DIAMETER_PX = 16
@@ -44,13 +43,10 @@ _RESERVE_S = 4
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(MimoSettings):
     """With `--from`, the network and its preprocessing are that model's."""
 
     window: Annotated[int, Meta(ge=1, le=64)] = 3
-    width: Annotated[int, Meta(ge=1, le=128)] = 8
-    depth: Annotated[int, Meta(ge=1, le=5)] = 3
-    batch_norm: bool = True
     cores: bool = True
     """Also learn each cell's core, which keeps touching cells apart."""
     normalisation: Normalisation = "compress"
@@ -58,7 +54,6 @@ class Settings:
     """By default 1, 2, 4 or 8: the most that leaves small cells 16 px across."""
     crop_px: Annotated[int, Meta(ge=16, le=4096)] | None = 64
     """In binned pixels. None takes whole frames."""
-    batch: Annotated[int, Meta(ge=1, le=1024)] = 8
     edge_weight: Annotated[float, Meta(ge=0, le=1000)] = 2.0
     """Added to the weight, 1, of pixels near a cell's edge."""
     augment: bool = True
@@ -66,17 +61,6 @@ class Settings:
     validation_share: Annotated[float, Meta(gt=0, lt=1)] = 0.1
     smallest_percentile: Annotated[float, Meta(ge=0, le=50)] = 1.0
     """The training cell that counts as the smallest. Above 0, a stray speck does not."""
-    steps: Annotated[int, Meta(ge=1)] | None = None
-    epochs: Annotated[int, Meta(ge=1)] | None = None
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 4e-3
-    constant_rate: bool = False
-    betas: tuple[Annotated[float, Meta(ge=0, lt=1)], Annotated[float, Meta(ge=0, lt=1)]] = (
-        0.9,
-        0.99,
-    )
-    eps: Annotated[float, Meta(gt=0, le=1)] = 1e-8
-    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.02
-    max_gradient_norm: Annotated[float, Meta(gt=0)] | None = 1.0
 
 
 @dataclass(frozen=True)
@@ -112,10 +96,6 @@ def train(request: Request[Settings]) -> dict[str, Any]:
     count = math.ceil(_VALIDATION_PX / (settings.batch * crop_px**2))
     checks = [draw([p.example for p in validation], rng, augment=False) for _ in range(count)]
 
-    def validate(network: nn.Module) -> dict[str, float]:
-        tensors = ([to_tensor(values, request.device) for values in batch] for batch in checks)
-        return {"loss": sum(float(_loss(network, *batch)) for batch in tensors) / len(checks)}
-
     voxel_sizes = {sequence.channel.image.info.voxel_size_um[1:] for sequence in sequences}
     card = ModelCard(
         "timelapse",
@@ -137,8 +117,8 @@ def train(request: Request[Settings]) -> dict[str, Any]:
         network,
         lambda rng, _: draw(examples, rng, augment=settings.augment),
         _loss,
-        validate,
-        _schedule(settings, examples, network.planes_in, crop_px, request.seed),
+        loss_on(checks, _loss, request.device),
+        settings.schedule(_epoch(settings, examples, network.planes_in, crop_px), request.seed),
         budget=request.budget.share(reserve_s=min(_RESERVE_S, 0.2 * request.budget.left_s)),
         device=request.device,
         checkpoint=checkpoint,
@@ -173,13 +153,7 @@ def _design(
     settings = request.settings
     diameter_px = 2 * math.sqrt(np.percentile(areas_px, 10) / math.pi)
     fitting = max((n for n in (2, 4, 8) if diameter_px / n >= _MIN_BINNED_DIAMETER_PX), default=1)
-    architecture = {
-        "planes_in": settings.window,
-        "planes_out": settings.window * (1 + settings.cores),
-        "width": settings.width,
-        "depth": settings.depth,
-        "batch_norm": settings.batch_norm,
-    }
+    architecture = settings.architecture(settings.window, settings.window * (1 + settings.cores))
     return architecture, Preprocessing(settings.normalisation, settings.bin_px or fitting)
 
 
@@ -208,25 +182,10 @@ def _crop_px(training: Sequence[_Part], settings: Settings, stride_px: int) -> i
     return max(math.ceil(crop_px / stride_px), 2) * stride_px
 
 
-def _schedule(
-    settings: Settings, examples: Sequence[Example], window: int, crop_px: int, seed: int
-) -> Schedule:
-    """An epoch covers the pixels of every training window once."""
-    if settings.steps and settings.epochs:
-        raise VolprocError("Both steps and epochs are set. Set one of them to none.")
+def _epoch(settings: Settings, examples: Sequence[Example], window: int, crop_px: int) -> int:
+    """The steps that cover the pixels of every training window once."""
     window_px = sum(max(len(e.planes) - window + 1, 1) * e.planes[0].size for e in examples)
-    epoch_steps = math.ceil(window_px / (settings.batch * crop_px**2))
-    return Schedule(
-        steps=settings.epochs * epoch_steps if settings.epochs else settings.steps,
-        validate_every=epoch_steps if settings.epochs else None,
-        learning_rate=settings.learning_rate,
-        constant_rate=settings.constant_rate,
-        betas=settings.betas,
-        eps=settings.eps,
-        weight_decay=settings.weight_decay,
-        max_gradient_norm=settings.max_gradient_norm,
-        seed=seed,
-    )
+    return math.ceil(window_px / (settings.batch * crop_px**2))
 
 
 def _batch(

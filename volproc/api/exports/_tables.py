@@ -7,29 +7,29 @@ import pyarrow as pa
 
 from volproc.errors import VolprocError
 from volproc.io.csv_file import write_csv
-from volproc.io.location import Location
 from volproc.io.store import Store
-from volproc.io.tables import TABLE_FILE, open_parquet
+from volproc.io.tables import open_table
+from volproc.io.zarr_group import ZarrGroup
 
 
-def find_table(store: Store, name: str | None) -> tuple[Location, pa.Schema]:
+def find_table(store: Store, name: str | None) -> tuple[ZarrGroup, pa.Schema]:
     """A result's own table, or any other that a finished result lists, such as blebs_rejected."""
     listed = [t for result in store.finished() for t in (store.record(result) or {})["tables"]]
     if name is None or name not in listed:
         name = store.choose(name)
     if name not in listed:
         raise VolprocError(f"The result {name!r} in {store.location} has no table.")
-    file = store.table(name).location / TABLE_FILE
-    with open_parquet(file) as table:
-        return file, table.schema_arrow.remove_metadata()
+    group = store.table(name)
+    with open_table(group) as table:
+        return group, table.schema_arrow.remove_metadata()
 
 
-def write_tables(tables: dict[str, tuple[Location, pa.Schema]], path: Path) -> int:
+def write_tables(tables: dict[str, tuple[ZarrGroup, pa.Schema]], path: Path) -> int:
     """Join tables, which are keyed by their `source`. An empty key adds no such column."""
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for source, (file, _) in tables.items():
-            with open_parquet(file) as table:
+        for source, (group, _) in tables.items():
+            with open_table(group) as table:
                 for batch in table.iter_batches():
                     if source and "source" not in batch.schema.names:
                         batch = batch.append_column("source", pa.repeat(source, len(batch)))

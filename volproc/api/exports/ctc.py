@@ -9,7 +9,7 @@ import tifffile
 from volproc.errors import VolprocError
 from volproc.io.ctc import LabelStack, frames_and_depth, mask_name
 from volproc.io.masks import Marks
-from volproc.kernels.ctc import renumber
+from volproc.kernels.outlines import renumber
 from volproc.ops.result import Result
 
 SUFFIX = ""

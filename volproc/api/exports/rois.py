@@ -5,7 +5,7 @@ from typing import Any
 
 from volproc.grid import Box
 from volproc.io.image import Channel
-from volproc.io.rois import write_outlines
+from volproc.io.roi_writer import write_outlines
 from volproc.io.tiff_file import read_slabs
 from volproc.ops.result import Result
 

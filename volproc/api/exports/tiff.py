@@ -10,16 +10,18 @@ import numpy as np
 from volproc.errors import VolprocError
 from volproc.grid import Box, Shape
 from volproc.io.image import Channel, Image
+from volproc.io.regions import read_box
 from volproc.io.tiff_file import write_ome_tiff
 from volproc.ops.result import Result
 
+Region = str | Sequence[slice] | None
 SUFFIX = ".ome.tif"
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
 def write(
-    result: Result, path: Path, region: Sequence[slice] | None = None, with_image: bool = False
+    result: Result, path: Path, region: Region = None, with_image: bool = False
 ) -> dict[str, Any]:
     labels = result.labels.image
     labels.info = replace(
@@ -38,7 +40,7 @@ def write(
     return _write(path, [*channels, Channel(labels)], [*names, result.name], region, dtype)
 
 
-def write_image(image: Image, path: Path, region: Sequence[slice] | None) -> dict[str, Any]:
+def write_image(image: Image, path: Path, region: Region) -> dict[str, Any]:
     return _write(path, *_channels(image), region, image.info.dtype)
 
 
@@ -52,7 +54,7 @@ def _write(
     path: Path,
     channels: list[Channel],
     names: list[str],
-    region: Sequence[slice] | None,
+    region: Region,
     dtype: np.dtype,
 ) -> dict[str, Any]:
     if dtype.kind in "iu" and dtype.itemsize == 8:  # OME has no such type
@@ -62,18 +64,11 @@ def _write(
     return {"shape": box.shape, "dtype": dtype.name, "channels": names}
 
 
-def _box(region: Sequence[slice] | None, shape: Shape) -> Box:
-    """Slices count from the last axis of (t, z, y, x). They are cut short at the image's edge."""
-    if region is None:
-        return Box.of(shape)
-    if 2 <= len(region) <= 4 and all(isinstance(s, slice) and not s.step for s in region):
-        spans = [
-            range(n)[s] for n, s in zip(shape, [*[slice(None)] * 4, *region][-4:], strict=True)
-        ]
-        box = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
-        if box.size:
-            return box
+def _box(region: Region, shape: Shape) -> Box:
+    box = Box.of(shape) if region is None else read_box(region, shape)
+    if box and box.size:
+        return box
     raise VolprocError(
         f"The region holds no voxels of the image, whose (t, z, y, x) is {shape}. "
-        "Give START:STOP for each of Z, Y and X, such as --region 0:50 100:600 :"
+        "Give a box as Z0:Z1,Y0:Y1,X0:X1, such as 0:50,100:600,:"
     )

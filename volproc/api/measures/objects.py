@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from volproc.api.measures import Request
 from volproc.errors import VolprocError
+from volproc.grid import spread_indices
 from volproc.io.annotation_files import is_annotation, partners
-from volproc.io.annotations import check_same_size, imagej_channels
+from volproc.io.annotations import check_same_size
 from volproc.io.image import Channel, Image
 from volproc.io.masks import MAX_SPECK_PX, Marks
 from volproc.io.object_sources import Drawn, ObjectSource, draw_alone, draw_on, open_objects
 from volproc.io.omezarr import ZarrImage
-from volproc.io.planes import count_planes, read_planes, signal_channel, spread_planes
+from volproc.io.planes import count_planes, read_planes, signal_channel
 from volproc.io.sources import open_image
 from volproc.kernels.matching import ObjectScore
 from volproc.ops.compare import Comparison, compare_objects
@@ -43,7 +44,7 @@ def evaluate(request: Request[Settings]) -> dict[str, Any]:
     predicted: Marks | Drawn
     true: Marks | Drawn
     if images:
-        shape, channels = images[0].info.shape, imagej_channels(backdrop) if backdrop else 1
+        shape, channels = images[0].info.shape, backdrop.info.imagej_channels if backdrop else 1
         predicted, true = (
             draw_on(side.files, shape, channels) if side.files else side.marks(find_planes=find)
             for side, find in ((result, False), (truth, scope != "all"))
@@ -168,7 +169,7 @@ def _draw(path: Path, comparison: Comparison, planes: list[int], shown: Channel 
     from volproc.reporting.overlay import save_overlay
 
     among = comparison.busy_planes or planes
-    chosen = [among[index] for index in spread_planes(0, len(among), OVERLAY_PLANES)]
+    chosen = [among[index] for index in spread_indices(len(among), OVERLAY_PLANES)]
     save_overlay(
         path,
         len(chosen),

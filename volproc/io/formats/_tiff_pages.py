@@ -94,7 +94,7 @@ class Page:
         if self.raw:
             self.raw(region, out)
             return
-        box = Box(tuple(s.start for s in region), tuple(s.stop for s in region))
+        box = Box.spanning(region)
         touched = np.mgrid[box.coarsen(self.grain).slices].reshape(5, -1)
         with self.path.open("rb") as file:
             for index in np.ravel(np.ravel_multi_index(tuple(touched), self.counts)).tolist():

@@ -94,7 +94,7 @@ def _time_step_s(times: Any, count: int) -> float | None:
 
 
 def _read(path: Path, level: str, region: Region, out: np.ndarray) -> None:
-    box = Box(tuple(s.start for s in region[2:]), tuple(s.stop for s in region[2:]))
+    box = Box.spanning(region[2:])
     with _open(path) as file:
         for (t, c), place in cells(region[:2]):
             data = file[f"{level}/TimePoint {t}/Channel {c}/Data"]

@@ -141,7 +141,7 @@ def _read(
     region: Region,
     out: np.ndarray,
 ) -> None:
-    box = Box(tuple(s.start for s in region[:5]), tuple(s.stop for s in region[:5]))
+    box = Box.spanning(region[:5])
     out[...] = 0  # overlapping subblocks may leave corners bare
     with path.open("rb") as file:
         for i in np.flatnonzero(((starts < box.stop) & (stops > box.start)).all(axis=1)):

@@ -9,9 +9,9 @@ from msgspec import Meta
 from volproc.errors import VolprocError
 from volproc.io.image import Image, VoxelSize
 from volproc.kernels.objects import Rules
+from volproc.models.file import is_other_scale
 
 PAPER_RULES = Rules(min_planes=5, min_voxels=100, max_drift_px=15.0)
-_SAME_SIZE_RATIO = 1.25
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Length = Annotated[float, Meta(ge=0, le=1e15)]
@@ -44,7 +44,7 @@ def voxels_per_trained_voxel(size_um: VoxelSize, trained_um: VoxelSize) -> tuple
     ratios = [
         old / new if old and new else 1.0 for new, old in zip(size_um, trained_um, strict=True)
     ]
-    z, y, x = (max(ratio, 1 / ratio) > _SAME_SIZE_RATIO for ratio in ratios)
+    z, y, x = map(is_other_scale, ratios)
     return tuple(
         r if differs else 1.0 for r, differs in zip(ratios, (z, y or x, y or x), strict=True)
     )

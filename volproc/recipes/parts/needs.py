@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import shutil
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from volproc.engine.cluster_file import BATCH_SYSTEMS
 from volproc.engine.engine import Engine
 from volproc.engine.job import stage_records, too_many_blocks
+from volproc.engine.progress import size_text
 from volproc.errors import VolprocError
 from volproc.grid import BlockGrid, Box
 from volproc.io.image import Image
@@ -20,16 +20,18 @@ from volproc.io.omezarr import ZarrImage
 from volproc.io.pyramid import plan_pyramid
 from volproc.io.store import IMAGE_JOB, Store
 from volproc.io.zarr_array import NewArray
+from volproc.ops.device import find_device
 from volproc.ops.ingest import ingest_layout
 from volproc.ops.label import label_grid
 from volproc.ops.miniature import Sampler, piece_shape
 from volproc.ops.pyramid import default_chunk
 from volproc.ops.target import Target
+from volproc.recipes import recipe_module
 from volproc.recipes.parts.request import Order
 
 _PROCESS_BYTES = 200 * 2**20
 _TORCH_BYTES = 500 * 2**20
-_WINDOW_BYTES = 400 * 2**20
+WINDOW_BYTES = 400 * 2**20
 """What the MIMO U-Net holds while it computes one tile."""
 _SAMPLED_PIECES = 4
 
@@ -61,15 +63,6 @@ class Room:
         return cls(engine.kind, engine.workers, engine.worker_memory_bytes())
 
 
-def size_text(count: float) -> str:
-    """
-    >>> size_text(999), size_text(1.5e9), size_text(2e13)
-    ('999 B', '1.5 GB', '20 TB')
-    """
-    power = min(int(math.log10(max(count, 1))) // 3, 5)
-    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGTP'[power].strip()}B"
-
-
 def must_ingest(target: Target) -> bool:
     return not isinstance(target.image, ZarrImage) and not (
         (target.store.record(IMAGE_JOB) or {}).get("finished")
@@ -79,29 +72,21 @@ def must_ingest(target: Target) -> bool:
 def steps_of(order: Order, target: Target) -> list[Step]:
     image, compute = target.image, order.compute
     info, steps = image.info, []
-    voxel_bytes = info.dtype.itemsize
     if not isinstance(image, ZarrImage):
         block, _, chunk = ingest_layout(image, replace(compute, block=None))
         if must_ingest(target):  # its pixels, their chunks, and their compressed copy
             steps.append(
-                Step("ingest", BlockGrid(info.shape, block), 3 * voxel_bytes * info.channels)
+                Step(
+                    "ingest", BlockGrid(info.shape, block), 3 * info.dtype.itemsize * info.channels
+                )
             )
         image = _AsStored(image, chunk)
-    if order.recipe == "best-focus":
-        whole = BlockGrid(info.shape, info.shape)
-        return [*steps, Step("find", whole, 8 * info.channels, _WINDOW_BYTES)]
-    if order.recipe == "nerve-profile":
-        return [*steps, Step("profile", label_grid(image, compute), 3 * voxel_bytes)]
-    if order.recipe == "blebs" and order.model:
-        from volproc.ops.bleb_mask import mask_grid
+    own_steps = getattr(recipe_module(order.recipe), "steps", None)
+    return steps + (own_steps(order, image) if own_steps else [label_step(order, image)])
 
-        steps.append(Step("predict", mask_grid(image, order.model, compute), 2 * voxel_bytes + 1))
-    if order.recipe == "timelapse" and order.model:
-        from volproc.recipes.timelapse import resolve
 
-        grid = resolve(order.parameters, order.model, image)[0].grid(info.shape, compute)
-        steps.append(Step("predict", grid, voxel_bytes + 2, _WINDOW_BYTES))
-    return [*steps, Step("label", label_grid(image, compute), 2 * voxel_bytes + 2)]
+def label_step(order: Order, image: Image) -> Step:
+    return Step("label", label_grid(image, order.compute), 2 * image.info.dtype.itemsize + 2)
 
 
 class _AsStored(Image):
@@ -194,6 +179,4 @@ def require_device(order: Order, engine: Engine) -> None:
     device = order.compute.device
     # A cluster file was checked when it was read: its GPU jobs may be hours in coming.
     if order.model and device.startswith("cuda") and engine.kind not in BATCH_SYSTEMS:
-        from volproc.ops.bleb_mask import choose_device
-
-        engine.call(partial(choose_device, device), gpu=True)
+        find_device(engine, device)

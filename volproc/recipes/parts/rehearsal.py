@@ -15,8 +15,8 @@ from volproc.engine.engine import EmbeddedEngine
 from volproc.engine.job import stage_records
 from volproc.engine.progress import quietly
 from volproc.io.image import Image
+from volproc.io.regions import Regions
 from volproc.io.store import IMAGE_JOB, Store
-from volproc.ops.foreground import Regions
 from volproc.ops.miniature import Sampler, piece_shape
 from volproc.ops.target import Reading, Target
 from volproc.recipes.parts.needs import must_ingest
@@ -27,8 +27,6 @@ _SPECK_PX = 64
 _MAX_BLOCKS = 2000
 _ONCE = ("survey", "metadata")
 """Stages that take as long for any volume."""
-_WHOLE_NERVE = "nerve-profile"
-"""Pieces make no nerve, so its time is that of ingest and of reading the volume once."""
 _IN_COORDINATOR = ("table", "tables")
 
 
@@ -50,6 +48,14 @@ class Cost:
 
 def is_serial(stage: str) -> bool:
     return stage in ("start", "metadata", *_IN_COORDINATOR) or stage.endswith("-join")
+
+
+def _trial(module: ModuleType) -> str:
+    """What a recipe is tried on: "pieces" of an image, the "whole" of it, or "none".
+
+    With none, its time is that of ingest and of reading the image once.
+    """
+    return getattr(module, "TRIAL", "pieces")
 
 
 class _Checked(Exception):
@@ -76,7 +82,7 @@ def rehearse(
 ) -> Cost:
     """Try larger and larger miniatures while there is time. The last one gives the answer."""
     image, deadline = target.image, time.monotonic() + budget_s
-    shape, by_stack = image.info.shape, order.recipe == "best-focus"
+    shape, by_stack = image.info.shape, _trial(module) == "whole"
     sampler = Sampler(image, shape if by_stack else piece_shape(image), regions)
     run = partial(_run, module, order, with_ingest=must_ingest(target))
     if by_stack:
@@ -106,7 +112,7 @@ def rehearse(
     # The miniature was read from memory and from a local disk.
     if must_ingest(target) or "://" in image.name:
         cost.seconds["read"] = sampler.whole_read_s
-    if order.recipe == _WHOLE_NERVE:
+    if _trial(module) == "none":
         cost.seconds["profile"] = sampler.whole_read_s
     cost.seconds["start"] += max(sum(cold.seconds.values()) - sum(warm.seconds.values()), 0)
     return cost
@@ -125,7 +131,7 @@ def _run(module: ModuleType, order: Order, miniature: Image, *, with_ingest: boo
             replace(order, compute=compute), Target(miniature, store, Reading()), engine
         )
         started, started_cpu = time.perf_counter(), time.process_time()
-        if order.recipe == _WHOLE_NERVE:
+        if _trial(module) == "none":
             request.target.stored_image(engine, compute)
         else:
             cost.device = module.run(request).summary.get("device", "cpu")
@@ -138,6 +144,6 @@ def _run(module: ModuleType, order: Order, miniature: Image, *, with_ingest: boo
                 if with_ingest or name != IMAGE_JOB:
                     cost.seconds[stage] = records.seconds * (1 if is_serial(stage) else busy_cores)
                     cost.disk_bytes[stage] = sum(file.size for _, file in records.files())
-    cost.seconds["find" if order.recipe == "best-focus" else "start"] = max(outside_s, 0)
+    cost.seconds["find" if _trial(module) == "whole" else "start"] = max(outside_s, 0)
     cost.seconds.setdefault("start", 0)
     return cost
