@@ -15,6 +15,8 @@ from servers import bucket, s3_endpoint  # noqa: F401 (fixtures)
 
 import volproc
 from volproc import VolprocError
+from volproc.engine.lease import Lease
+from volproc.io.location import Location
 
 VALUES = noise(4, 140, 150)
 LABELS = ndimage.label(VALUES > 118, np.ones((3, 3, 3)))[0]
@@ -64,6 +66,16 @@ def test_a_prefix_of_stores_is_a_collection(bucket, tmp_path):
         pd.read_csv(tmp_path / "all.csv")["source"].tolist()
         == np.repeat([9, 10], total // 2).tolist()
     )
+
+
+def test_a_second_run_cannot_take_a_lease_on_s3(bucket):
+    file = Location.of(f"s3://{bucket.name}/store/volproc/a/lease.json")
+    with Lease(file) as fence:
+        assert not file.swap(None, b"another claim")
+        with pytest.raises(volproc.VolprocError, match="Another run"), Lease(file):
+            pass
+        fence.check()
+    assert file.read() is None
 
 
 def test_a_missing_bucket_or_store_is_named(bucket):

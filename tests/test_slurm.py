@@ -135,3 +135,23 @@ def test_inside_an_allocation(tmp_path):
     assert log.read_text().count("8 objects") == 1, log.read_text()
     engine = volproc.status(tmp_path / "a.zarr")["results"]["objects"]["engine"]
     assert engine == {"kind": "allocation", "workers": 2}
+
+
+def test_an_allocation_of_two_nodes_has_workers_on_both(tmp_path):
+    (tmp_path / "here.toml").write_text(
+        'kind = "allocation"\ninterface = "lo"\nshared_folder = "."'
+    )
+    program = """
+import os, time
+from volproc.engine.compute import Compute
+from volproc.engine.engine import spans_nodes, start_engine
+with start_engine(Compute(cluster="here.toml")) as engine:
+    nodes, node = set(), lambda _: time.sleep(0.2) or os.environ["SLURMD_NODENAME"]
+    while len(nodes) < 2:
+        nodes |= set(engine.gather(node, range(4)))
+    print(spans_nodes(), engine.workers, *sorted(nodes))
+"""
+    (tmp_path / "job.py").write_text(f"#!{sys.executable}{program}")
+    job = ["--nodes=2", "--mem=2G", "--time=2", f"--chdir={tmp_path}", "--output=log"]
+    slurm("sbatch", "--wait", *job, tmp_path / "job.py")
+    assert (tmp_path / "log").read_text().strip() == "True 2 n1 n2"

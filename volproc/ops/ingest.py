@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -164,7 +165,7 @@ def ingest_image(engine: Engine, compute: Compute, image: Image, store: Store) -
         if is_other:
             _withdraw_results(store)
         _write_pyramid(job, image, array, block, pyramid, pixels)
-        ome = pyramid.metadata(image.name.rpartition("/")[2], "mean", zarr_format)
+        ome = pyramid.metadata(PurePath(image.name).name, "mean", zarr_format)
         levels = [
             Level(replace(array.stored, location=store.location / level), (1.0,) * 4)
             for level in range(len(pyramid.shapes))
