@@ -44,7 +44,8 @@ def volproc(*arguments: object) -> dict:
 
 def cross_validate(scratch: Path, args: argparse.Namespace) -> None:
     write_study(scratch / "train", TRAINING_SEEDS)
-    options = ["--cross-validate", "--set", f"steps={args.steps}", "--workers", 1]
+    options = ["--cross-validate", "--minutes", args.minutes * (len(TRAINING_SEEDS) + 1)]
+    options += ["--workers", args.workers or usable_cores()]
     result = volproc("train", "best-focus", scratch / "train", "-o", args.model, *options)
     print(json.dumps(result["cross_validation"], indent=1))
 
@@ -145,7 +146,8 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", type=Path)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--minutes", type=float, default=10, help="for each fold")
+    parser.add_argument("--workers", type=int, help="threads for training")
     parser.add_argument("--animals", type=int, default=57)
     parser.add_argument("--stacks", type=int, nargs="+", default=[500, 1000, 2000])
     args = parser.parse_args()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated
 
+import cv2
 import numpy as np
 import torch
 from msgspec import Meta
@@ -36,6 +37,7 @@ from volproc.training.request import Request
 
 _THRESHOLDS = np.arange(15, 61, 2.5) / 100
 _VALIDATION_BATCHES = 16
+_CHANGE_A_JITTER, _NOISE_A_JITTER = 0.75, 0.25
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Settings(MimoSettings):
     weight_decay: Share = 0.05
     class_balance: Share = 0.1
     stain_jitter: Share = 0.25
+    """The spread of random contrast and brightness."""
+    focus_jitter: Share = 0.4
+    """How far to vary the rate at which cells blur from plane to plane."""
     area_margin: Annotated[float, Meta(gt=0, le=1)] = 0.5
     min_merge_overlap: Share = 0.3
 
@@ -133,7 +138,8 @@ def fit_model(
         return Model(done, weights_of(network))
 
     def batches(rng: np.random.Generator, step: int) -> list[np.ndarray]:
-        planes, covered = _crops(examples, rng, settings)
+        crops = (_refocused_crop(examples, rng, settings) for _ in range(settings.batch))
+        planes, covered = map(np.stack, zip(*crops, strict=True))
         gain, offset = rng.normal(0, settings.stain_jitter, (2, len(planes), 1, 1, 1))
         return [(planes * np.exp(gain) + offset).astype(np.float32), covered]
 
@@ -212,6 +218,25 @@ def _crops(
 ) -> tuple[np.ndarray, np.ndarray]:
     planes, targets = sample_crops(examples, rng, settings.batch, settings.planes, settings.crop_px)
     return planes, targets[:, 0]
+
+
+def _refocused_crop(
+    examples: Sequence[Example], rng: np.random.Generator, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """A crop as if cells blurred faster or more slowly with depth.
+
+    Whether a cell lies in an end plane or just outside the stack must be read from how it changes
+    between planes. A network that reads it from sharpness miscounts an animal that blurs otherwise.
+    """
+    jitter, size = settings.focus_jitter, (settings.crop_px,) * 2
+    side_px = round(settings.crop_px * np.exp(rng.uniform(-jitter, jitter)))
+    (planes,), ((covered,),) = sample_crops(examples, rng, 1, settings.planes, side_px)
+    planes = np.stack([cv2.resize(plane, size, interpolation=cv2.INTER_CUBIC) for plane in planes])
+    mean = planes.mean(axis=0)
+    planes = mean + (planes - mean) * np.exp(rng.normal(0, _CHANGE_A_JITTER * jitter))
+    # Or the grain of the noise would give the zoom away.
+    planes += rng.uniform(0, _NOISE_A_JITTER * jitter) * rng.standard_normal(planes.shape)
+    return planes, np.stack([cv2.resize(plane, size) for plane in covered])
 
 
 def _epoch(examples: Sequence[Example], settings: Settings) -> int:
