@@ -12,6 +12,7 @@ from tubes import RADIUS_UM, VOXEL_UM, course, length_um, plant_spots, tube
 import volproc
 from volproc.cli import main
 from volproc.errors import VolprocError
+from volproc.kernels.morphology import erode, fill_planes, grow
 from volproc.ops import coarse, nerve_intensity
 from volproc.simulate.nerve import simulate_nerve
 
@@ -196,3 +197,14 @@ def test_mistakes_are_refused_before_any_work(options, message, tmp_path):
     with pytest.raises(VolprocError, match=message):
         volproc.run("nerve-profile", np.zeros((8, 9, 9)), tmp_path / "s", **options)
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("share", [0.002, 0.5, 0.7])
+def test_the_morphology_is_scipys(share):
+    mask = np.random.default_rng(0).random((9, 23, 40)) < share
+    for cells in (1, 3, 10):
+        assert np.array_equal(grow(mask, cells), ndimage.maximum_filter(mask, 2 * cells + 1))
+    assert np.array_equal(erode(mask), ndimage.binary_erosion(mask, border_value=1))
+    for axis in range(3):
+        filled = [ndimage.binary_fill_holes(plane) for plane in np.moveaxis(mask, axis, 0)]
+        assert np.array_equal(fill_planes(mask, axis), np.stack(filled, axis))

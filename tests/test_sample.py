@@ -81,3 +81,18 @@ def test_outlines_and_probabilities_agree_with_the_recipe(
     outlined = read_outlines(tmp_path / f"volume_z{z:04}.zip", stack.shape[1:]).labels(0)
     assert np.array_equal(outlined, labelled.labels[z])
     assert volproc.evaluate(result, tmp_path)["f1"] == 1
+
+
+def test_the_images_of_a_folder_share_the_planes_and_channels_can_be_named(tmp_path):
+    plane = np.random.default_rng(0).integers(1, 200, (2, 1, 40, 40), np.uint8)
+    pixels = plane.repeat(6, axis=1)
+    for name in ("m1/left", "m2/left"):
+        store = tmp_path / f"stores/{name}.ome.zarr"
+        with pytest.raises(VolprocError, match="has 2 channel"):
+            volproc.ingest(pixels, store, axes="CZYX", channel_names=["CTB", "ctb"])
+        assert volproc.ingest(pixels, store, axes="CZYX").channel_names == ()
+        volproc.ingest(pixels, store, axes="CZYX", channel_names=["Iba1", "CTB"])
+    made = volproc.sample(tmp_path / "stores", tmp_path / "planes", planes=3, channel="CTB")
+    names = [f"{mouse}_left_z000{z}.tif" for mouse in ("m1", "m2") for z in (1, 4)]
+    assert made["files"] == [str(tmp_path / "planes" / name) for name in names]
+    assert np.array_equal(tifffile.imread(made["files"][3]), pixels[1, 4])

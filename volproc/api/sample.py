@@ -1,10 +1,10 @@
 """`sample`: writes planes of a volume, with a model's outlines, to correct in Fiji and train on."""
 
-import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ import cv2
 import numpy as np
 
 from volproc.api import verb
+from volproc.api.each import members_of
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine, start_engine
 from volproc.errors import VolprocError
-from volproc.grid import spread_indices
+from volproc.grid import ceil_div, spread_indices
 from volproc.io.annotation_files import bare_name, list_entries
 from volproc.io.image import Channel
-from volproc.io.location import Place
+from volproc.io.location import Location, Place
 from volproc.io.planes import count_planes, plane_box, signal_channel, split_plane_name, write_plane
 from volproc.io.roi_writer import write_outlines
 from volproc.kernels.intensity import is_tissue, summarise_cells
@@ -51,56 +52,81 @@ def sample(
     """Write well-spread planes that hold tissue as NAME_z0012.tif, numbered from 0.
 
     With a blebs `model`, its outlines go beside each as NAME_z0012.zip. Planes that the folder
-    already holds are never written again, so a second call adds new ones.
+    already holds are never written again, so a second call adds new ones. The images of a folder
+    tree share the `planes` equally, rounded up.
 
     Returns
     -------
     dict
         "folder", and a list each of the "planes", their "files" and their numbers of "outlines".
     """
-    if not isinstance(planes, numbers.Integral) or not 1 <= planes <= MAX_PLANES:
+    if not isinstance(planes, Integral) or not 1 <= planes <= MAX_PLANES:
         raise VolprocError(f"--planes must be from 1 to {MAX_PLANES}, not {planes}.")
-    how, folder = Compute(**compute), Path(folder)
+    how, folder, reading = Compute(**compute), Path(folder), Reading(series, axes, voxel_size_um)
     finder = None if model is None else load_model(model, "blebs")
-    chosen = signal_channel(Reading(series, axes, voxel_size_um).open(source), channel)
-    image = chosen.image
-    name = bare_name(Path(source).resolve()) if isinstance(source, Place) else "volume"
-    name += "" if series is None else f"_series{series}"
     if folder.is_file() or (
-        isinstance(source, str | os.PathLike)
-        and folder.resolve().is_relative_to(Path(source).resolve())
+        isinstance(source, Place) and Location.of(folder).is_within(Location.of(source))
     ):
         raise VolprocError(f"Cannot write planes in {folder}. Give a folder outside the source.")
+    if members := members_of(source, None, reading):
+        sources = {member.name.replace("/", "_"): member.source for member in members}
+    else:
+        sources = {
+            bare_name(Path(Location.of(source).name))
+            if isinstance(source, Place)
+            else "volume": source
+        }
+    suffix = "" if series is None else f"_series{series}"
+    channels = {
+        name + suffix: signal_channel(reading.open(one), channel) for name, one in sources.items()
+    }
+    count = ceil_div(planes, len(channels))
+    with start_engine(how) as engine:
+        written = [
+            plane
+            for name, chosen in channels.items()
+            for plane in _write_planes(engine, chosen, folder, name, count, finder, how.device)
+        ]
+    if not written:
+        raise VolprocError(f"{folder} already holds every plane of the source with tissue.")
+    numbers, files, outlines = map(list, zip(*written, strict=True))
+    return {
+        "folder": str(folder),
+        "planes": numbers,
+        "files": files,
+        "outlines": finder and outlines,
+    }
+
+
+def _write_planes(
+    engine: Engine,
+    channel: Channel,
+    folder: Path,
+    name: str,
+    count: int,
+    model: Model | None,
+    device: str,
+) -> list[tuple[int, str, int]]:
+    """Give each new plane's number, its file and how many outlines it has."""
     entries = list_entries(folder) if folder.is_dir() else ()
     named = [split_plane_name(bare_name(path).casefold()) for path in entries]
     taken = {plane for volume, plane in named if volume == name.casefold() and plane is not None}
+    if not (picked := _choose_planes(engine, channel, count, taken)):
+        return []
+    intensity = survey_tissue(channel, engine.gather).intensity
+    blebs = None if model is None else _blebs(engine, model, channel, device)
+    volume, written = content_fingerprint(channel.image), []
 
-    with start_engine(how) as engine:
-        picked = _choose_planes(engine, chosen, planes, taken)
-        if not picked:
-            raise VolprocError(f"{folder} already holds every plane of {image.name} with tissue.")
-        intensity = survey_tissue(chosen, engine.gather).intensity
-        blebs = None if finder is None else _blebs(engine, finder, chosen, how.device)
-        volume, counts = content_fingerprint(image), {}
-        paths = {plane: folder / f"{name}_z{plane:04}.tif" for plane in picked}
-        folder.mkdir(parents=True, exist_ok=True)
+    def write(found: tuple[int, np.ndarray, np.ndarray | None]) -> None:
+        plane, pixels, labels = found
+        path, outlines = folder / f"{name}_z{plane:04}.tif", 0
+        write_plane(path, pixels, channel.image.info.voxel_size_um, volume, plane, intensity)
+        if labels is not None and labels.any():  # Fiji cannot open an empty zip
+            outlines = write_outlines(path.with_suffix(".zip"), [(None, labels)])
+        written.append((plane, str(path), outlines))
 
-        def write(found: tuple[int, np.ndarray, np.ndarray | None]) -> None:
-            plane, pixels, labels = found
-            write_plane(paths[plane], pixels, image.info.voxel_size_um, volume, plane, intensity)
-            counts[plane] = 0
-            if labels is not None and labels.any():  # Fiji cannot open an empty zip
-                counts[plane] = write_outlines(paths[plane].with_suffix(".zip"), [(None, labels)])
-
-        engine.map(
-            _ReadPlane(chosen, blebs), picked, write, gpu=bool(blebs) and how.device != "cpu"
-        )
-    return {
-        "folder": str(folder),
-        "planes": picked,
-        "files": [str(path) for path in paths.values()],
-        "outlines": None if finder is None else [counts[plane] for plane in picked],
-    }
+    engine.map(_ReadPlane(channel, blebs), picked, write, gpu=bool(blebs) and device != "cpu")
+    return sorted(written)
 
 
 @dataclass(frozen=True)

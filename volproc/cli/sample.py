@@ -13,9 +13,9 @@ from volproc.cli.options import (
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="an image or a store")
+    parser.add_argument("source", metavar="SOURCE", help="an image, a store or a folder of them")
     parser.add_argument("folder", metavar="FOLDER", help="nothing in it is ever replaced")
-    parser.add_argument("--planes", type=int, default=20, metavar="N", help="how many (20)")
+    parser.add_argument("--planes", type=int, default=20, metavar="N", help="how many in all (20)")
     parser.add_argument("--model", help="a blebs model, or starter, to draw the first outlines")
     add_source_options(parser)
     add_compute_options(parser)

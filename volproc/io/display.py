@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from volproc.grid import Box
 from volproc.io.image import ImageInfo
 from volproc.io.omezarr import ZarrImage
+from volproc.io.zarr_group import ZarrGroup
 
 _SAMPLE_VOXELS = 2**22
 _RANKED_VOXELS = 2**18
@@ -73,3 +76,15 @@ def _window(values: np.ndarray, whole_range: bool) -> dict[str, float]:
     if values.dtype.kind in "iu":
         low, high = float(np.iinfo(values.dtype).min), float(np.iinfo(values.dtype).max)
     return {"min": low, "max": max(high, end), "start": start, "end": end}
+
+
+def name_channels(group: ZarrGroup, names: Sequence[str]) -> None:
+    """Label the channels of an image that has `display_settings`."""
+
+    def named(attributes: dict[str, Any]) -> dict[str, Any]:
+        attributes = copy.deepcopy(attributes)
+        for channel, name in zip(group.ome(attributes)["omero"]["channels"], names, strict=True):
+            channel["label"] = name
+        return attributes
+
+    group.update(named)

@@ -12,7 +12,7 @@ from scipy.signal import savgol_filter
 from scipy.spatial import cKDTree
 from skimage.graph import MCP_Geometric
 
-from volproc.kernels.tissue import fill_planes
+from volproc.kernels.morphology import fill_planes
 
 _POINTS = 400
 _ROUGH_CELLS = 30_000
@@ -102,6 +102,7 @@ class Solid:
     def holds(self, points: np.ndarray) -> np.ndarray:
         return (self.interpolate(self.mask.view(np.uint8), points) > 0.5) & self.within(points)
 
+    @cached_property
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the volume of each cell of the mask, in raster order."""
         corners = np.argwhere(self.mask) * self.cell_um

@@ -16,6 +16,7 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from volproc.errors import VolprocError
+from volproc.kernels.morphology import erode, fill_planes, grow
 
 _SMOOTHINGS = (0.0, 0.8, 1.5, 2.5)
 _CLEAR_CONTRAST, _LEAST_CONTRAST, _EDGE_CONTRAST = 50, 5, 3
@@ -60,7 +61,7 @@ def find_tissue(
         found = _fill_sections(ndimage.gaussian_filter(values, 0.8) > threshold) & allowed
         return _choose_piece(found, everywhere, seeds)
     # Stitched volumes are padded with a constant that is darker than their background.
-    padding = ndimage.minimum_filter(values == values.min(), 3)
+    padding = ~grow(values != values.min(), 1)
     if padding.mean() > 0.01 and (tissue := _within_padding(values, allowed, padding, seeds)):
         return tissue
     return _choose_piece(_segment(values, allowed, everywhere), everywhere, seeds)
@@ -70,7 +71,7 @@ def _within_padding(
     values: np.ndarray, allowed: np.ndarray, padding: np.ndarray, seeds: np.ndarray | None
 ) -> Tissue | None:
     """None if the constant is the background itself, and so lies all round the tissue."""
-    imaged = ~_grow(padding, 2)
+    imaged = ~grow(padding, 2)
     if not imaged.any():
         return None
     values = np.where(imaged, values, np.percentile(values[imaged], 25))
@@ -78,7 +79,7 @@ def _within_padding(
         tissue = _choose_piece(_segment(values, allowed & imaged, imaged), imaged, seeds)
     except NoNerveError:
         return None
-    beside = imaged[_grow(tissue.mask, _BAND_CELLS[0]) & ~tissue.mask]
+    beside = imaged[grow(tissue.mask, _BAND_CELLS[0]) & ~tissue.mask]
     return tissue if beside.mean() > 0.7 and tissue.mask.sum() > 0.02 * imaged.sum() else None
 
 
@@ -112,7 +113,7 @@ def _segment(raw: np.ndarray, allowed: np.ndarray, imaged: np.ndarray) -> np.nda
     loose = _open(_fill_sections(above & imaged)) & allowed
     if loose.sum() < _MIN_CELLS or loose.all():
         raise NoNerveError("it has no solid piece of tissue with a surface")
-    (crop,) = ndimage.find_objects(_grow(loose, 4).view(np.uint8))
+    (crop,) = ndimage.find_objects(grow(loose, 4).view(np.uint8))
     loose[crop] = _tighten(loose[crop], sharpest[crop], allowed[crop], low)
     _check_surface(loose, raw, allowed & imaged)
     return loose
@@ -122,8 +123,8 @@ def _check_surface(mask: np.ndarray, values: np.ndarray, allowed: np.ndarray) ->
     """Refuse haze and uneven light, which go on fading far outside, and a plain padded field."""
     if not mask.any():
         raise NoNerveError(_NO_SURFACE)
-    near, clear, further, far = (_grow(mask, cells) for cells in (6, 10, 14, 18))
-    shells = [mask & _grow(~mask, 6), near & ~mask, clear & ~near, far & ~further]
+    near, clear, further, far = (grow(mask, cells) for cells in (6, 10, 14, 18))
+    shells = [mask & grow(~mask, 6), near & ~mask, clear & ~near, far & ~further]
     samples = [values[shell & allowed] for shell in shells]
     if min(map(len, samples)) > _MIN_CELLS:
         inner, outer, beyond, distant = map(np.median, samples)
@@ -158,7 +159,8 @@ def _tighten(loose: np.ndarray, values: np.ndarray, allowed: np.ndarray, low: fl
         return loose
     depth = np.rint(ndimage.distance_transform_edt(~outside)).astype(np.int32) * loose
     depths = np.unique(depth[loose])[:_MAX_LAYERS]
-    levels = np.array([np.median(values[depth == layer]) for layer in depths])
+    inner_depth, inner_values = depth[loose], values[loose]
+    levels = np.array([np.median(inner_values[inner_depth == layer]) for layer in depths])
     topped = (levels > low) & (np.append(levels[1:], 0) < 1.05 * levels)
     peak = int(topped.argmax())
     if not topped.any():
@@ -202,30 +204,15 @@ def _choose_piece(found: np.ndarray, imaged: np.ndarray, seeds: np.ndarray | Non
     return Tissue(found & np.isin(pieces, chosen), surroundings, float(1 - size / sizes.sum()))
 
 
-def _grow(mask: np.ndarray, cells: int) -> np.ndarray:
-    return ndimage.maximum_filter(mask, 2 * cells + 1)
-
-
 def _open(mask: np.ndarray) -> np.ndarray:
     """Drop specks and threads, but keep the corners of what is left."""
-    return mask & _grow(ndimage.binary_erosion(mask, border_value=1), 1)
+    return mask & grow(erode(mask), 1)
 
 
 def _surroundings(mask: np.ndarray) -> np.ndarray:
-    return _grow(mask, _BAND_CELLS[1]) & ~_grow(mask, _BAND_CELLS[0])
+    return grow(mask, _BAND_CELLS[1]) & ~grow(mask, _BAND_CELLS[0])
 
 
 def _fill_sections(mask: np.ndarray) -> np.ndarray:
     """Fill what is enclosed in any plane along an axis, since a tube's ends may be open."""
     return reduce(fill_planes, range(3), mask)
-
-
-def fill_planes(mask: np.ndarray, axis: int) -> np.ndarray:
-    """Fill the holes of each plane along an axis."""
-    within_planes = ndimage.generate_binary_structure(3, 1)
-    np.moveaxis(within_planes, axis, 0)[[0, 2]] = False
-    gaps, count = ndimage.label(~mask, within_planes)
-    enclosed = np.ones(count + 1, bool)
-    for side in {0, 1, 2} - {axis}:
-        enclosed[np.moveaxis(gaps, side, 0)[[0, -1]]] = False
-    return mask | enclosed[gaps]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
-from scipy import ndimage
+from scipy.spatial import cKDTree
 
 from volproc.engine.job import Job
 from volproc.engine.stage import Outcome
@@ -20,6 +20,7 @@ from volproc.io.omezarr import ZarrImage
 from volproc.io.regions import Regions
 from volproc.io.store import Store
 from volproc.kernels.centre_line import Line, Solid, find_centre_line
+from volproc.kernels.morphology import grow
 from volproc.kernels.tissue import NoNerveError, Tissue, find_tissue
 from volproc.ops.coarse import Coarse, read_coarse
 
@@ -73,22 +74,21 @@ class Nerve:
     def encode(self) -> bytes:
         names = ("allowed", "along_um", "backgrounds", "reach_um", "left_out_share")
         rest = {name: np.asarray(getattr(self, name)) for name in names}
-        return encode_arrays(solid=vars(self.solid), nerve=rest | {"points": self.line.points})
+        return encode_arrays(solid=asdict(self.solid), nerve=rest | {"points": self.line.points})
 
     @cached_property
     def near(self) -> Solid:
         """The tissue and one cell round it."""
-        return replace(self.solid, mask=ndimage.maximum_filter(self.solid.mask, 3) & self.allowed)
+        return replace(self.solid, mask=grow(self.solid.mask, 1) & self.allowed)
 
     def depths_um(self, points: np.ndarray) -> np.ndarray:
         """Below the surface. Where the volume or the region cuts the nerve, there is none."""
         cell_um, inner = self.solid.cell_um, self.solid.mask | ~self.allowed
         if inner.all() or not len(points):
             return np.full(len(points), np.nan)
-        (crop,) = ndimage.find_objects(self.near.mask.view(np.uint8))
-        depths = np.zeros(inner.shape, np.float32)
-        depths[crop] = ndimage.distance_transform_edt(inner[crop], cell_um)
-        return np.maximum(self.solid.interpolate(depths, points) - cell_um.min() / 2, 0)
+        just_outside = (np.argwhere(grow(inner, 1) & ~inner) + 0.5) * cell_um
+        depths_um = np.maximum(cKDTree(just_outside).query(points)[0] - cell_um.min() / 2, 0)
+        return depths_um * self.solid.holds(points)
 
     def head(self) -> Side:
         span = self.line.points[-1] - self.line.points[0]
@@ -146,7 +146,7 @@ def _find(
         line = _oriented(find_centre_line(solid), course.head)
     else:
         line = Line.spline(np.array([_in_um(point, voxel_um, solid) for point in course.points]))
-    centres, volumes_um3 = solid.cells()
+    centres, volumes_um3 = solid.cells
     along_um, away_um = line.locate(centres)
     kept = away_um <= (course.max_radius_um or math.inf)
     if course.points is not None:
@@ -160,7 +160,9 @@ def _find(
         raise NoNerveError(
             f"its tissue is {line.length_um:.0f} µm long and {diameter_um:.0f} thick"
         )
-    solid.mask[solid.mask.copy()] = kept
+    mask = solid.mask.copy()
+    mask[solid.mask] = kept
+    solid = replace(solid, mask=mask)
     along_um = along_um[kept].clip(0, line.length_um).astype(np.float32)
     backgrounds = np.array([_background(values, tissue) for values in coarse.channels])
     reach_um = _reach_um(line, centres[kept], along_um) + solid.cell_um.max()

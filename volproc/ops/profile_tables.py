@@ -58,7 +58,7 @@ class Bins:
 
     def volumes_mm3(self, nerve: Nerve, counted: np.ndarray | bool = True) -> np.ndarray:
         """Each cell is spread over its own length, or bins would hold whole layers of cells."""
-        volumes = nerve.solid.cells()[1] * counted / UM3_PER_MM3
+        volumes = nerve.solid.cells[1] * counted / UM3_PER_MM3
         nearest = np.searchsorted(nerve.line.along_um, nerve.along_um).clip(1) - 1
         lengths_um = np.linalg.norm(nerve.line.frames[0] * nerve.solid.cell_um, axis=1)[nearest]
         shifts = (np.arange(8) + 0.5) / 8 - 0.5
@@ -86,7 +86,7 @@ def density_columns(objects: Result, along_um: np.ndarray, nerve: Nerve, bins: B
     """Densities are per volume of the tissue in which the objects were counted."""
     counted: np.ndarray | bool = True
     if (footprint := read_footprint(objects.store, objects.name)) is not None:
-        cells = nerve.solid.cells()[0] / nerve.solid.extent_um * footprint.shape
+        cells = nerve.solid.cells[0] / nerve.solid.extent_um * footprint.shape
         counted = footprint[tuple(cells.astype(int).clip(max=np.array(footprint.shape) - 1).T)]
     volume_mm3 = bins.volumes_mm3(nerve, counted)
     count = np.bincount(bins.index(along_um[np.isfinite(along_um)]), minlength=len(bins))
