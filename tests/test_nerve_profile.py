@@ -60,9 +60,11 @@ def test_a_nerve_that_runs_out_of_a_padded_volume():
     assert_size(profile(np.pad(image, [(0, 0), (30, 9), (0, 0)])), 420)
 
 
-def test_a_simulated_nerve_with_its_eye_masked_out():
+@pytest.mark.parametrize(("core", "volume_error"), [(0.9, 0.05), (0.22, 0.12)])
+def test_a_simulated_nerve_with_its_eye_masked_out(core, volume_error):
+    """The edge is blurred over a third of the radius, which makes a dark-cored nerve too thick."""
     settings = {"eye_radius_px": 40, "radius_px": 22, "margin_px": 16, "course": "straight"}
-    settings["core_brightness"] = 0.9  # under this much blur, a dark core would add to the volume
+    settings["core_brightness"] = core
     nerve = simulate_nerve(shape=(44, 112, 420), seed=5, bleb_diameter_px=(4, 8), **settings)
     with_eye = volproc.run("nerve-profile", nerve.image).summary
     assert "eye" in with_eye["notes"][0]
@@ -70,7 +72,7 @@ def test_a_simulated_nerve_with_its_eye_masked_out():
     mask[:, :, :48] = 0
     found = volproc.run("nerve-profile", nerve.image, mask=mask).summary
     assert found["length_um"] == pytest.approx(nerve.length_um, rel=0.02)
-    assert found["volume_mm3"] == pytest.approx(nerve.volume_um3 / 1e9, rel=0.05)
+    assert found["volume_mm3"] == pytest.approx(nerve.volume_um3 / 1e9, rel=volume_error)
     assert not found["notes"]
 
 

@@ -10,7 +10,7 @@ import json
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -84,7 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(message, "--json" in argv, INTERRUPTED_STATUS)
     from volproc.io.fingerprint import to_json
 
-    print(to_json(reply.data).decode() if args.json else reply.text)
+    with suppress(BrokenPipeError):  # as under `| head`
+        print(to_json(reply.data).decode() if args.json else reply.text, flush=True)
     return int(reply.failed)
 
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array, csgraph
 
 from volproc.grid import BlockGrid, Box, Shape
 
@@ -248,8 +247,10 @@ def _count_below(keys: np.ndarray, limits: np.ndarray) -> np.ndarray:
 
 def first_of_component(count: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """For each of `count` nodes, the lowest node that the edges (one, other) connect it to."""
-    if not count:
-        return np.zeros(0, np.int64)
+    if not len(one):
+        return np.arange(count)
+    from scipy.sparse import coo_array, csgraph  # slow to import, and many commands never get here
+
     graph = coo_array((np.ones(len(one), bool), (one, other)), shape=(count, count))
     components, component = csgraph.connected_components(graph, directed=False)
     first = np.full(components, count)

@@ -12,13 +12,12 @@ import torch
 from volproc.kernels.intensity import Intensity
 from volproc.kernels.screening import Screen, bin_plane, cells_reached, cover_cells, is_only_noise
 from volproc.models.blebnet import SCOUT_CELL_PX, SCOUT_HALO_PX, BlebModel, threshold_logit
-from volproc.models.device import use_one_thread
 from volproc.models.fast_blebnet import FastBlebNet
 from volproc.models.file import Model
 from volproc.models.weights import build_network
 
 SMALLEST_TILE_PX = 32
-_PATCH_COSTS = {2: 16, 3: 24, 4: 32, 6: 61}
+_PATCH_COSTS = {1: 9, 2: 16, 3: 24, 4: 32, 6: 61}
 """By its side in cells, what a patch with its halo costs, in cells of a whole tile."""
 _BATCH_CELLS = 512
 
@@ -47,7 +46,6 @@ class BlebFinder:
     """A tile's mask depends on that tile alone, never on which others it is computed with."""
 
     def __init__(self, model: Model, intensity: Intensity, threshold: float) -> None:
-        use_one_thread()
         cv2.setNumThreads(1)
         networks = build_network(model, BlebModel)
         self._network = FastBlebNet(networks.network)
@@ -90,6 +88,10 @@ class BlebFinder:
             elif (logits := self.scout(tile.pixels, screen.skip_noise)) is not None:
                 tile.wanted = logits > screen.scout_cutoff
                 waiting.append(tile)
+            if not tile.wanted.any():
+                tile.pixels = tile.pixels[
+                    :0
+                ].copy()  # its memory, still in the cache, serves the next
         self.compute_wanted(waiting)
 
     def compute_wanted(self, tiles: Sequence[Tile]) -> None:

@@ -13,7 +13,7 @@ SCOUT_HALO_PX = 22
 
 def compress(standardised: Tensor) -> Tensor:
     """Shrink large intensities to about their square root, so one bright spot cannot dominate."""
-    return standardised * (standardised.abs() * 0.5 + 1).rsqrt()
+    return standardised.abs().mul_(0.5).add_(1).rsqrt_().mul_(standardised)
 
 
 class BlebNet(nn.Module):

@@ -56,8 +56,9 @@ class FastBlebNet:
     @torch.inference_mode()
     def __call__(self, planes: Tensor) -> Tensor:
         height, width = (side - 2 * self.halo_px for side in planes.shape[1:])
-        features = compress(planes[:, None, 2:-1, 2:-1]).to(self._dtype)
-        features, skips = features.contiguous(memory_format=_LAYOUT), []
+        # With one channel, only the strides tell torch that the layout is channels last.
+        features = compress(planes[:, 2:-1, 2:-1]).to(self._dtype)[..., None].permute(0, 3, 1, 2)
+        skips = []
         for layer in self._down:
             features = functional.conv2d(features, *layer, stride=2).relu_()
             skips.append(features)

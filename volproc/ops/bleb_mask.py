@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -54,9 +54,17 @@ def mask_grid(image: Image, model: Model, compute: Compute) -> BlockGrid:
 
 
 def _finder(detection: Detection) -> BlebFinder:
+    from volproc.models.device import use_one_thread
+
+    use_one_thread()
+    return _build_finder(detection.model, detection.intensity, detection.threshold)
+
+
+@lru_cache(maxsize=2)
+def _build_finder(model: Model, intensity: Intensity, threshold: float) -> BlebFinder:
     from volproc.models.bleb_finder import BlebFinder
 
-    return BlebFinder(detection.model, detection.intensity, detection.threshold)
+    return BlebFinder(model, intensity, threshold)
 
 
 @dataclass(frozen=True)
