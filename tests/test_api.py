@@ -104,3 +104,12 @@ def test_a_misspelt_option_suggests_the_right_one():
 def test_a_misspelt_keyword_suggests_the_right_one(call, meant):
     with pytest.raises(volproc.VolprocError, match=f"Did you mean '{meant}'"):
         call()
+
+
+def test_a_store_of_results_for_a_bare_array_opens_without_naming_its_axes_again(tmp_path):
+    array = zarr.create_array(tmp_path / "bare.zarr", data=np.stack([IMAGE, IMAGE], axis=-1))
+    store = tmp_path / "results.zarr"
+    first = volproc.label(array, store, axes="ZYXC", channel=1)
+    assert volproc.info(store)["shape"] == [2, *IMAGE.shape]
+    assert volproc.label(store, channel=0, name="other").count == first.count
+    assert list(volproc.open(store).results) == ["objects", "other"]

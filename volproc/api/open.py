@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from volproc.api import verb
-from volproc.io.location import Place
+from volproc.io.location import Location, Place
 from volproc.io.omezarr import ZarrImage
 from volproc.io.store import Store
 from volproc.ops.result import Volume
@@ -21,5 +21,9 @@ def open(
 ) -> Volume:
     """Open an image without reading its pixels. A store's `results` are there by name."""
     image = Reading(series, axes, voxel_size_um).open(source)
-    in_store = isinstance(image, ZarrImage) and image.group and isinstance(source, Place)
+    in_store = (
+        isinstance(image, ZarrImage)
+        and isinstance(source, Place)
+        and (image.group or Location.of(source) != image.location)  # not a bare array
+    )
     return Volume(image, Store.open(source, series) if in_store else None)

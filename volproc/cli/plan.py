@@ -36,7 +36,9 @@ def _figures(found: dict[str, Any]) -> dict[str, str]:
         figures["disk"] = f"about {size_text(found['disk_bytes'])}"
         figures["disk"] += "" if free is None else f", of {size_text(free)} free"
     if found["seconds"] is not None:
-        figures["time"] = f"about {duration_text(found['seconds'])} on {found['workers']:,} workers"
+        figures["time"] = (
+            f"about {duration_text(found['seconds'])} on {found['workers']:,} worker(s)"
+        )
     return figures
 
 

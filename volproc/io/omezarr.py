@@ -101,6 +101,13 @@ def zarr_series(source: Place) -> list[Location]:
     )
 
 
+def linked_axes(location: Location) -> str | None:
+    """The axes with which a store of results read the source that it points at."""
+    node = find_node(location)
+    own = ZarrGroup(location, node[0]).attributes().get("volproc", {}) if node else {}
+    return own.get("source_axes") if own.get("source") else None
+
+
 def resolve_link(base: Location, link: str) -> Location:
     """Follow a path or URL that a store's metadata holds."""
     return Location.of(link if "://" in link or not base.path else base.path / link)
@@ -117,7 +124,7 @@ def open_zarr(source: Place, *, series: int | None = None, axes: str | None = No
             )
         if not 0 <= (series or 0) < len(found):
             raise VolprocError(f"{source} has no series {series}: it has 0 to {len(found) - 1}.")
-        return _open_node(found[series or 0], axes)
+        return _open_node(found[series or 0], axes or linked_axes(Location.of(source)))
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise VolprocError(
             f"Cannot read {source}: its metadata is not valid OME-Zarr ({error!r})."

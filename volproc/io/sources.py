@@ -18,7 +18,7 @@ from volproc.grid import Box
 from volproc.io.arrays import ArrayImage
 from volproc.io.image import Image, ImageInfo
 from volproc.io.location import Location
-from volproc.io.omezarr import is_zarr, open_zarr, zarr_series
+from volproc.io.omezarr import is_zarr, linked_axes, open_zarr, zarr_series
 from volproc.io.series import Entry, Series, SeriesImage
 
 _MAX_LISTED = 12
@@ -56,7 +56,7 @@ def open_series(
     if isinstance(source, Image):
         openers = [("", lambda: source)]
     elif store := _zarr_store(source):
-        places = zarr_series(store)
+        places, axes = zarr_series(store), axes or linked_axes(store)
         openers = [(p.relative_to(store), partial(open_zarr, p, axes=axes)) for p in places]
     elif isinstance(source, Entry) or is_place(source):
         found = source.open() if isinstance(source, Entry) else _file_series(source)

@@ -54,13 +54,14 @@ def default_output(source: Place) -> Path:
     return Path(f"{name.removesuffix(Path(name).suffix).removesuffix('.ome')}.ome.zarr")
 
 
-def _home_of(source: Any, image: ZarrImage) -> Location:
-    """The store that takes an OME-Zarr image's results when no other is named."""
+def _home_of(source: Any, image: ZarrImage) -> Location | None:
+    """The store that takes a Zarr image's results when no other is named. A bare array has none."""
     if owner := store_holding(image.location, PREDICTIONS):
         return owner
     if isinstance(source, Volume) and source.store:
         return source.store.location
-    return Location.of(source) if isinstance(source, Place) else image.location
+    home = Location.of(source) if isinstance(source, Place) else image.location
+    return None if image.group is None and home == image.location else home
 
 
 @dataclass
@@ -76,13 +77,13 @@ class Target:
     @classmethod
     def open(cls, source: Any, output: Place | None, reading: Reading, ngff: str = "0.5") -> Target:
         image, zarr_format = reading.open(source), zarr_format_of(ngff)
-        if isinstance(image, ZarrImage) and image.group is not None:
-            home = _home_of(source, image)
-            if output is None or Location.of(output) == home:
-                if home.is_http:
-                    raise VolprocError(f"{home} is read-only. Give a store to write with -o.")
-                scratch = getattr(source, "keep", None)
-                return cls(image, Store.open(home, reading.series), reading, scratch)
+        home = _home_of(source, image) if isinstance(image, ZarrImage) else None
+        if home and (output is None or Location.of(output) == home):
+            if home.is_http:
+                raise VolprocError(f"{home} is read-only. Give a store to write with -o.")
+            scratch = getattr(source, "keep", None)
+            return cls(image, Store.open(home, reading.series), reading, scratch)
+
         scratch = None
         if output is None and isinstance(source, Place):
             output = default_output(source)
@@ -137,10 +138,14 @@ class Target:
             provenance = {"image": link, "source": self.image.name, **(provenance or {})}
             with open_job(engine, compute, self.store, name, identity, provenance) as job:
                 if not image.location.is_within(self.store.location):
-                    self.store.group.update(lambda attributes: _linked(attributes, link))
+                    self.store.group.update(lambda attributes: _linked(attributes, link, image))
                 work(job, Channel(image, channel), digest(source, channel, image.array.axes))
         return Result(self.store, name, self.scratch)
 
 
-def _linked(attributes: dict[str, Any], link: str) -> dict[str, Any]:
-    return {**attributes, "volproc": {**attributes.get("volproc", {}), "source": link}}
+def _linked(attributes: dict[str, Any], link: str, image: ZarrImage) -> dict[str, Any]:
+    if "multiscales" in attributes.get("ome", attributes):  # it opens as its own image
+        source = {"source": link}
+    else:
+        source = {"source": link, "source_axes": image.array.axes}
+    return {**attributes, "volproc": attributes.get("volproc", {}) | source}
