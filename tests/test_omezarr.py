@@ -215,7 +215,7 @@ def test_the_codec_suits_the_pixels(tmp_path):
     ]:
         volproc.ingest(values, tmp_path / codec)
         stored = zarr.open_array(tmp_path / codec / "0", mode="r")
-        assert stored.compressors[0].cname.value == codec
+        assert stored.compressors[0].to_dict()["configuration"]["cname"] == codec
         np.testing.assert_array_equal(stored, values)
 
 
