@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from volproc import __version__
 from volproc.engine.compute import Compute
 from volproc.engine.engine import Engine, attempt, is_out_of_space
 from volproc.engine.job import Job, now, stage_records
@@ -20,7 +21,7 @@ from volproc.io.fingerprint import to_json
 from volproc.io.location import Location, StorageError
 from volproc.io.store import FORMAT_VERSION, IMAGE_JOB, REJECTED_SUFFIX, Store
 
-_VERSIONED = ("volproc", "numpy", "torch", "tensorstore", "dask")
+_VERSIONED = ("numpy", "torch", "tensorstore", "dask")
 
 
 def is_intact(store: Store, name: str) -> bool:
@@ -91,10 +92,7 @@ def open_job(
             "name": name,
             "identity": identity,
             "provenance": provenance,
-            "versions": {
-                "python": platform.python_version(),
-                **_versions(),
-            },
+            "versions": _versions(),
             "started": now(),
             "finished": None,
             "repairing": was_finished and not compute.overwrite,
@@ -134,4 +132,5 @@ def _explaining_full_disk(store: Store) -> Iterator[None]:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {package: version(package) for package in _VERSIONED}
+    own = {"python": platform.python_version(), "volproc": __version__}
+    return own | {package: version(package) for package in _VERSIONED}
