@@ -36,7 +36,7 @@ def spread_indices(size: int, count: int) -> list[int]:
     ([12, 37, 62, 87], [0, 1])
     """
     count = min(count, size)
-    return nearest_indices(np.arange(count), count, size).tolist()
+    return nearest_indices(np.arange(count), max(count, 1), size).tolist()
 
 
 @dataclass(frozen=True)
