@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from volproc.engine.engine import keep_freed_memory
 from volproc.io.location import usable_cores
 from volproc.io.neuron_truth import read_neurons
 from volproc.kernels.matching import ObjectScore
@@ -112,8 +113,9 @@ def speed(scratch: Path, args: argparse.Namespace) -> None:
         return calls * cores / (time.perf_counter() - began)
 
     calls = max(args.stacks) // (8 * cores)
-    own = rate(lambda: finder.network.predict(planes), calls)
-    module = rate(lambda: plain.activate(plain(window)), calls)
+    keep_freed_memory()  # as in a run
+    forms = (lambda: finder.network.predict(planes), lambda: plain.activate(plain(window)))
+    own, module = np.median([[rate(form, calls) for form in forms] for _ in range(3)], axis=0)
     print(f"network alone: {own:.1f} stacks/s; as a plain torch module: {module:.1f}")
     files = sorted(p for p in (scratch / "animals").rglob("*.tif") if "truth" not in p.name)
     for count in args.stacks:
@@ -129,7 +131,7 @@ def speed(scratch: Path, args: argparse.Namespace) -> None:
             done = volproc("run", "best-focus", tree, "-o", study, "--model", args.model)
             took = time.perf_counter() - began
             written = sum(path.is_file() for path in study.rglob("*"))
-            share = done["computed"] / took / own
+            share = done["computed"] / took / max(own, module)
             print(
                 f"{done['stacks']} stacks{what}: {took:.1f} s, {share:.0%} of it, {written} files"
             )

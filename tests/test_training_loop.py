@@ -11,6 +11,7 @@ from volproc.training import budget as budget_module
 from volproc.training.budget import Budget
 from volproc.training.checkpoint import Checkpoint
 from volproc.training.loop import Schedule, fit
+from volproc.training.optimiser import Soap
 from volproc.training.step import gradient_step
 
 
@@ -93,6 +94,17 @@ def test_preconditioning_learns_in_fewer_steps():
         for choice in (False, True)
     )
     assert soap.scores["loss"] < adam.scores["loss"] / 3
+
+
+def test_no_preconditioned_step_is_far_larger_than_the_rate():
+    torch.manual_seed(0)
+    weight = torch.zeros(6, 12, requires_grad=True)
+    optimiser = Soap([weight], betas=(0.95, 0.99), eps=1e-8, weight_decay=0)
+    optimiser.param_groups[0]["lr"] = 1.0
+    for _ in range(12):
+        before, weight.grad = weight.detach().clone(), torch.randn(6, 1) @ torch.randn(1, 12)
+        optimiser.step()
+        assert (weight - before).square().mean().sqrt() <= 2.001
 
 
 def test_early_stopping_keeps_the_best_weights():

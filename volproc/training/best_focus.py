@@ -47,8 +47,8 @@ def train(request: Request[Settings]) -> dict[str, Any]:
     )
     lines = [
         f"Trained {request.output} for {history.steps:,} steps on {len(stacks) - len(validation)} "
-        f"stacks. Its threshold is {model.card.threshold:g}. On the {len(validation)} that chose its "
-        f"weights, F1 is {model.card.scores['validation']['f1']:.3f}."
+        f"stacks, with threshold {model.card.threshold:g}. On the {len(validation)} that chose "
+        f"its weights, F1 is {model.card.scores['validation']['f1']:.3f}."
     ]
     if passed_over:
         lines.append(

@@ -179,7 +179,7 @@ def least_biased(scores: Sequence[ObjectScore]) -> int:
     """Choose the best F1, less twice the count error: F1 alone prefers to count too few.
 
     The scores pool held-back and training stacks. The held-back are too few to balance a count
-    within 1%. Stacks that the network knows by heart are right at any threshold, and do not sway it.
+    within 1%. Stacks that the network knows by heart are right at any threshold, so do no harm.
 
     >>> least_biased([ObjectScore(matched=95, predicted=96, true=100), ObjectScore(96, 100, 100)])
     1

@@ -12,6 +12,9 @@ from torch import Tensor
 _MAX_ROTATED = 128
 _COVARIANCE_RATE = 0.03
 _STEPS_PER_BASIS = 10
+_MAX_RATIO = 2.0
+"""Adam's own steps stay below about this. Just after the basis turns, the squares are of other
+directions than the mean, and an unbounded step can wreck the network."""
 
 
 class Soap(torch.optim.Optimizer):
@@ -40,10 +43,11 @@ class Soap(torch.optim.Optimizer):
             state["square"].lerp_(_rotate(gradient, bases).square(), 1 - second)
             scale = (state["square"] / (1 - second**step)).sqrt_().add_(group["eps"])
             inverses = [None if basis is None else basis.T for basis in bases]
-            change = _rotate(_rotate(state["mean"], bases) / scale, inverses)
+            ratio = _rotate(state["mean"], bases) / scale.mul_(1 - first**step)
+            change = _rotate(ratio.clamp_(-_MAX_RATIO, _MAX_RATIO), inverses)
             if group["decay"]:
                 weight.mul_(1 - group["lr"] * group["decay"])
-            weight.sub_(change.reshape(weight.shape), alpha=group["lr"] / (1 - first**step))
+            weight.sub_(change.reshape(weight.shape), alpha=group["lr"])
 
 
 def _bases(state: dict[str, Tensor], gradient: Tensor, step: int) -> list[Tensor | None]:
