@@ -1,7 +1,7 @@
 """Runs a MIMO U-Net over any number of planes of any size, without seams."""
 
 from collections.abc import Callable
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from volproc.models.mimo import MimoUNet
 
 TILE_PX = 512
 _PHASES = ((0, 0), (0, 1), (1, 0), (1, 1))
-_THIRDS = (slice(0, 1), slice(1, -1), slice(-1, None))
 _Weights = tuple[Tensor, Tensor]
 
 
@@ -63,6 +62,10 @@ class WindowedNetwork:
 
         A softmax's background class is left out.
         """
+        if max(planes.shape[1:]) <= tile_px:
+            return self.predict_box(
+                lambda box: planes[box.slices], planes.shape, Box.of(planes.shape)
+            )
         result = np.empty((self.maps, *planes.shape), np.float32)
         for tile in BlockGrid(planes.shape, (len(planes), tile_px, tile_px)):
             result[:, *tile.slices] = self.predict_box(
@@ -88,15 +91,20 @@ class WindowedNetwork:
 
         with torch.inference_mode():
             stack = torch.tensor(planes, dtype=torch.float32, device=self._device)
+            wanted = box.slices_in(padded)[0]
+            if len(starts) == 1:
+                return self._maps(stack, keep)[:, wanted].cpu().numpy()
             sums = stack.new_zeros((self.maps, len(stack), *keep.shape))
             votes = stack.new_zeros((len(stack), 1, 1))
             for start in starts:
                 span = slice(start - starts[0], start - starts[0] + window)
-                probabilities = self._activate(self._forward(stack[None, span], keep))[0]
-                sums[:, span] += probabilities[: self.maps * window].unflatten(0, (-1, window))
+                sums[:, span] += self._maps(stack[span], keep)
                 votes[span] += 1
-            wanted = box.slices_in(padded)[0]
             return sums[:, wanted].div_(votes[wanted]).cpu().numpy()
+
+    def _maps(self, window: Tensor, keep: Box) -> Tensor:
+        probabilities = self._activate(self._forward(window[None], keep))[0]
+        return probabilities[: self.maps * self.window].unflatten(0, (-1, self.window))
 
     def _forward(self, window: Tensor, keep: Box) -> Tensor:
         """The logits in `keep`. Each rising level computes only what the next one needs."""
@@ -176,11 +184,18 @@ class _UpLevel:
 
     def __call__(self, coarse: Tensor, skip: Tensor) -> Tensor:
         features = functional.conv2d(skip, *self._skip, padding=1)
-        rows, columns = coarse.shape[2:]
-        phases = functional.conv2d(coarse, self._coarse, padding=1).chunk(4, dim=1)
-        for (y, x), phase in zip(_PHASES, phases, strict=True):
-            features[..., y::2, x::2].add_(phase[..., y : y + rows, x : x + columns])
-        for y, x in product(range(3), repeat=2):
-            if (y, x) != (1, 1):
-                features[..., _THIRDS[y], _THIRDS[x]].add_(self._edges[:, y, x, None, None])
+        channels, (rows, columns) = features.shape[1], coarse.shape[2:]
+        phases = functional.conv2d(coarse, self._coarse, padding=1)
+        # Phase (y, x) has channels of its own, and lies y rows down and x columns across.
+        _, channel, down, across = phases.stride()
+        group = channels * channel
+        interleaved = phases.as_strided(
+            (channels, rows, 2, columns, 2),
+            (channel, down, down + 2 * group, across, across + group),
+        )
+        features.view(interleaved.shape).add_(interleaved)
+        both_rows, both_columns = (slice(None, None, 2 * side - 1) for side in (rows, columns))
+        features[..., both_rows, 1:-1].add_(self._edges[:, ::2, 1:2])
+        features[..., 1:-1, both_columns].add_(self._edges[:, 1:2, ::2])
+        features[..., both_rows, both_columns].add_(self._edges[:, ::2, ::2])
         return functional.conv2d(features.relu_(), *self._last, padding=1).relu_()
