@@ -112,7 +112,6 @@ def test_other_spellings_mean_the_same(read):
         (f'kind = "slurm"\n{CPU.replace("2 h", "10:00")}', "walltime cannot be '10:00'"),
         ('kind = "slurm"\n' + CPU.replace('"8 GB"', "8"), "memory under .* has no unit"),
         (f'kind = "slurm"\n{CPU}queue = "a\\nrm -r b"', "queue cannot be"),
-        (f'kind = "slurm"\nshared_folder = "a b"\n{CPU}', "shared_folder"),
     ],
 )
 def test_a_mistake_is_named(read, text, message):
@@ -132,11 +131,22 @@ def test_what_cannot_work_is_refused_before_any_job(read, tmp_path, monkeypatch)
     read('kind = "local"\n[cpu]\ncores = 4\nmemory = "400 MB"')
     with pytest.raises(VolprocError, match="a worker has 105 MB"):
         run()
-    read(f'kind = "lsf"\n{CPU}')
+    read(f'kind = "lsf"\nshared_folder = "a b"\n{CPU}')
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(VolprocError, match="needs the command bsub"):
         run()
+    for name in ("bsub", "bsub.exe"):
+        (tmp_path / name).touch(0o700)
+    with pytest.raises(VolprocError, match="Set shared_folder"):
+        run()
     assert not options["output"].exists()
+
+
+def test_a_laptop_can_plan_for_a_cluster_whatever_its_folders_are_called(read, tmp_path):
+    read(f'kind = "slurm"\nshared_folder = "a b"\n{CPU}')
+    volproc.ingest(np.ones((2, 8, 8), np.uint8), tmp_path / "a.zarr")
+    plan = volproc.plan("objects", tmp_path / "a.zarr", cluster=tmp_path / "cluster.toml")
+    assert plan["workers"] == 4
 
 
 def test_each_node_of_an_allocation_gets_its_own_share(monkeypatch):

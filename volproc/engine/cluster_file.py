@@ -155,8 +155,3 @@ def _check(file: ClusterFile) -> None:
     for sort, jobs in sorts.items():
         if missing := [key for key in ("cores", "memory", "walltime") if not getattr(jobs, key)]:
             raise VolprocError(f"[{sort}] must also set {', '.join(missing)}.")
-    if not re.fullmatch(r"[\w/.@+=,-]+", Path(file.shared_folder).as_posix()):
-        raise VolprocError(
-            f"Batch systems cannot keep logs in {file.shared_folder!r}. Set shared_folder to a "
-            "path with only letters, digits, dots, dashes and underscores."
-        )

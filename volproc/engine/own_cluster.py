@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -60,6 +61,15 @@ def capacity(file: ClusterFile) -> tuple[int, int | None]:
     return workers, min(shares, default=memory_bytes() // workers if file.kind == "local" else None)
 
 
+def _require_batch_system(file: ClusterFile) -> None:
+    require_command(job_class(file.kind).submit_command.split()[0], file.kind)
+    if not re.fullmatch(r"[\w/.@+=,-]+", file.shared_folder):
+        raise VolprocError(
+            f"Batch systems cannot keep logs in {file.shared_folder!r}. Set shared_folder to a "
+            "path with only letters, digits, dots, dashes and underscores."
+        )
+
+
 class OwnCluster(ClusterEngine):
     """A scheduler runs any code that it is sent, so this one speaks only TLS, with new keys."""
 
@@ -67,7 +77,7 @@ class OwnCluster(ClusterEngine):
         self.kind, self._file = file.kind, file
         sorts = job_sorts(file)
         if file.kind in BATCH_SYSTEMS:
-            require_command(job_class(file.kind).submit_command.split()[0], file.kind)
+            _require_batch_system(file)
         self._wanted = (0, False)
         self._failure: Exception | None = None
         self._closing = threading.Event()

@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 if TYPE_CHECKING:
     from distributed import Security
 
@@ -108,7 +110,8 @@ def gpus_in(listed: str) -> list[str]:
 
 
 async def _work(options: argparse.Namespace) -> None:
-    supervisor = os.getppid()
+    process = psutil.Process()
+    supervisor = process.parent()  # not os.getppid, which on Windows outlives the parent
     import dask
     from distributed import Worker
     from distributed.comm import get_address_host
@@ -136,7 +139,7 @@ async def _work(options: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: retiring.set())
     while worker.status == Status.running and not retiring.is_set():
         await asyncio.sleep(_POLL_S)
-        if time.monotonic() > options.retire_at or os.getppid() != supervisor:
+        if time.monotonic() > options.retire_at or process.parent() != supervisor:
             retiring.set()
     if worker.status == Status.running:
         # Said in advance, so that the scheduler does not blame the tasks that it was running.
