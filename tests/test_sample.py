@@ -96,3 +96,6 @@ def test_the_images_of_a_folder_share_the_planes_and_channels_can_be_named(tmp_p
     names = [f"{mouse}_left_z000{z}.tif" for mouse in ("m1", "m2") for z in (1, 4)]
     assert made["files"] == [str(tmp_path / "planes" / name) for name in names]
     assert np.array_equal(tifffile.imread(made["files"][3]), pixels[1, 4])
+    volproc.ingest(pixels, tmp_path / "stores/m1_left.ome.zarr", axes="CZYX")
+    with pytest.raises(VolprocError, match="would share file names"):
+        volproc.sample(tmp_path / "stores", tmp_path / "planes", channel=0)

@@ -68,14 +68,7 @@ def sample(
         isinstance(source, Place) and Location.of(folder).is_within(Location.of(source))
     ):
         raise VolprocError(f"Cannot write planes in {folder}. Give a folder outside the source.")
-    if members := members_of(source, None, reading):
-        sources = {member.name.replace("/", "_"): member.source for member in members}
-    else:
-        sources = {
-            bare_name(Path(Location.of(source).name))
-            if isinstance(source, Place)
-            else "volume": source
-        }
+    sources = _by_file_name(source, reading)
     suffix = "" if series is None else f"_series{series}"
     channels = {
         name + suffix: signal_channel(reading.open(one), channel) for name, one in sources.items()
@@ -96,6 +89,19 @@ def sample(
         "files": files,
         "outlines": finder and outlines,
     }
+
+
+def _by_file_name(source: Any, reading: Reading) -> dict[str, Any]:
+    """Each image of the source, by the name that its planes' files start with."""
+    if not (members := members_of(source, None, reading)):
+        name = bare_name(Path(Location.of(source).name)) if isinstance(source, Place) else "volume"
+        return {name: source}
+    names: dict[str, str] = {}
+    for member in members:
+        other = names.setdefault(member.name.replace("/", "_").casefold(), member.name)
+        if other != member.name:
+            raise VolprocError(f"{other} and {member.name} would share file names. Rename one.")
+    return {member.name.replace("/", "_"): member.source for member in members}
 
 
 def _write_planes(

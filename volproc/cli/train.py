@@ -28,7 +28,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> Reply:
-
     flags = {"cross_validate": True} if args.cross_validate else {}
     result = volproc.train(
         args.recipe,

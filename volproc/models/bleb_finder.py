@@ -88,10 +88,8 @@ class BlebFinder:
             elif (logits := self.scout(tile.pixels, screen.skip_noise)) is not None:
                 tile.wanted = logits > screen.scout_cutoff
                 waiting.append(tile)
-            if not tile.wanted.any():
-                tile.pixels = tile.pixels[
-                    :0
-                ].copy()  # its memory, still in the cache, serves the next
+            if not tile.wanted.any():  # free its memory while that is still in the cache
+                tile.pixels = tile.pixels[:0].copy()
         self.compute_wanted(waiting)
 
     def compute_wanted(self, tiles: Sequence[Tile]) -> None:

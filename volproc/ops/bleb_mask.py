@@ -116,7 +116,6 @@ def _audit_box(detection: Detection, cutoff: float, box: Box) -> Audit | None:
 
 def _choose_screen(gather: Callable, detection: Detection, boxes: list[Box]) -> dict[str, Any]:
     """Audit again after each lowering: an audit sees only the misses nearest its cut-off."""
-
     cutoff = 0.0
     while all(audits := gather(partial(_audit_box, detection, cutoff), boxes)):
         screen = choose_screen(audits, cutoff)

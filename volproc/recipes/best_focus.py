@@ -75,7 +75,6 @@ def _search(order: Order) -> Search:
 
 def run(request: Request) -> Result:
     """One stack: a label image, and a table that says which neurons the frame counts."""
-
     given: Parameters = request.order.parameters
     search, image, counting = _search(request.order), request.target.image, part_of(Counting, given)
     if request.regions is not None:
