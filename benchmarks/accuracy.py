@@ -45,5 +45,5 @@ if __name__ == "__main__":
     if args.model:
         rows.append(compare("nerve, a trained model", nerves["nerve"], args.model))
     if args.axons:
-        rows.append(compare("real axons", args.axons, "starter"))
+        rows.append(compare("real axons", volproc.open(args.axons).image, "starter"))
     print_table(rows)
