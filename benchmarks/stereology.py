@@ -33,7 +33,7 @@ from volproc.models.weights import build_network
 from volproc.simulate.brightfield import write_study
 from volproc.training.best_focus_data import load_stacks
 
-TRAINING_SEEDS = range(11, 15)
+TRAINING_SEEDS = range(41, 45)
 FIRST_TEST_SEED = 1000
 FRAME_PX = 192
 

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from stacks import disc_labels, disc_model, write_planes, write_stack
 import volproc
 from volproc.errors import VolprocError
 from volproc.io.roi_writer import write_outlines
-from volproc.models.file import load_model
+from volproc.models.file import Model, load_model
+from volproc.models.neuron_finder import NeuronFinder
 from volproc.simulate.brightfield import Protocol, write_study
+from volproc.training.best_focus_balance import balance
 from volproc.training.best_focus_data import load_stacks
 from volproc.training.best_focus_fit import weighted_loss
 
@@ -137,3 +140,26 @@ def test_the_pipeline_files_train_and_count(tmp_path):
     assert study.read_table("neurons_stacks")["counted_planes"].tolist() == [5] * 3
     disc_model(model)  # the file finds its model beside itself
     assert volproc.run(plain, tree, tmp_path / "plain").count == 3 * len(DISCS)
+
+
+def test_a_network_that_leans_to_the_guard_planes_is_corrected(tmp_path):
+    """Every cell is in plane 3, and shows a little more strongly in plane 4."""
+    discs = [(3, y, x) for y in (16, 32, 48) for x in (16, 32, 48)]
+    for name in "ab":
+        write_stack(tmp_path / f"m/s1/{name}.tif", discs, truth=True)
+    stacks, _ = load_stacks([tmp_path], 5)
+    model = load_model(disc_model(tmp_path / "model.safetensors"))
+    finder = NeuronFinder(model)
+    cells = disc_labels(discs)[3] > 0
+
+    def leaning(_):
+        return (np.array([0, 0, 0, 0.4, 0.55], np.float32)[:, None, None] * cells)[None]
+
+    chosen, score = balance(leaning, finder.preprocessing, finder.limits, stacks[:1], stacks[1:])
+    assert score.f1 == 1
+    assert chosen.inward_logit == pytest.approx(1 / 3)  # the least that outweighs ln(0.55 / 0.4)
+    for logit, plane in ((0, 4), (chosen.inward_logit, 3)):
+        stored = model.card.postprocessing | {"inward_logit": logit}
+        finder = NeuronFinder(Model(replace(model.card, postprocessing=stored), model.weights))
+        finder.network.predict = leaning
+        assert [neuron.plane for neuron in finder(stacks[0].channels)] == [plane] * len(discs)

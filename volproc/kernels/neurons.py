@@ -112,6 +112,24 @@ class _Blob:
         self.mask, self.area_px = mask, int(np.count_nonzero(mask))
 
 
+def lean_inwards(probabilities: np.ndarray, logit: float) -> None:
+    """Share out again, in place, what each end plane and its neighbour hold between them.
+
+    `logit` is added to the log-odds of the neighbour. The sum is kept, and so are the outlines.
+
+    >>> planes = np.full((5, 1), 0.4)
+    >>> lean_inwards(planes, math.log(3))
+    >>> planes.ravel().round(3).tolist()
+    [0.2, 0.6, 0.4, 0.6, 0.2]
+    """
+    if not logit or len(probabilities) < 3:
+        return
+    for end, inner in (probabilities[:2], probabilities[:-3:-1]):
+        both = end + inner
+        end *= both / (end + math.exp(logit) * inner + 1e-12)
+        np.subtract(both, end, out=inner)
+
+
 def find_neurons(probabilities: Iterable[np.ndarray], limits: Limits) -> list[Neuron]:
     """Turn each plane's probabilities into neurons, in raster order of their first pixels.
 

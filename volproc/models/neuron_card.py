@@ -1,15 +1,32 @@
 """What a best-focus model's card asks of its input. No torch here, so it is checked at once."""
 
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
 from volproc.errors import VolprocError
 from volproc.grid import Shape
-from volproc.io.settings import build_parameters
+from volproc.io.settings import build_parameters, part_of
 from volproc.kernels.neurons import Limits
 from volproc.models.file import Model
 
 
+@dataclass(frozen=True)
+class Postprocessing(Limits):
+    """What training chose for the steps after the network."""
+
+    inward_logit: Annotated[float, Meta(ge=-10, le=10)] = 0.0
+    """For `lean_inwards`. It corrects one network, so a run cannot set it."""
+
+
+def model_postprocessing(model: Model) -> Postprocessing:
+    card = model.card
+    return build_parameters(Postprocessing, card.postprocessing, {"threshold": card.threshold})
+
+
 def model_limits(model: Model) -> Limits:
-    """The threshold and the size limits that training chose."""
-    return build_parameters(Limits, model.card.postprocessing, {"threshold": model.card.threshold})
+    return part_of(Limits, model_postprocessing(model))
 
 
 def check_stack(model: Model, name: str, shape: Shape, channels: int) -> None:

@@ -1,6 +1,5 @@
-"""Fits one best-focus model: the network, and then its threshold, on held-back stacks."""
+"""Fits one best-focus model: trains the network, and then balances it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,16 +12,16 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
-from volproc.grid import ceil_div, spread_indices
+from volproc.grid import ceil_div
 from volproc.io.settings import build_parameters
 from volproc.kernels.grey import Preprocessing
-from volproc.kernels.matching import ObjectScore
-from volproc.kernels.neuron_scores import paper_scores, score_neurons
-from volproc.kernels.neurons import Limits, find_neurons
+from volproc.kernels.neuron_scores import paper_scores
+from volproc.kernels.neurons import Limits
 from volproc.models.file import Model, ModelCard
 from volproc.models.mimo import MimoUNet
 from volproc.models.mimo_inference import WindowedNetwork
 from volproc.models.weights import build_network, weights_of
+from volproc.training.best_focus_balance import affordable, balance, scoring_s
 from volproc.training.best_focus_data import (
     AnnotatedStack,
     make_example,
@@ -30,16 +29,12 @@ from volproc.training.best_focus_data import (
     measure_preprocessing,
     split_stacks,
 )
-from volproc.training.budget import Budget
 from volproc.training.checkpoint import Checkpoint, Fit
 from volproc.training.crops import Example, sample_crops
 from volproc.training.loop import fit
 from volproc.training.mimo import Betas, MimoSettings, Share, Width, loss_on
 from volproc.training.request import Request
 
-_THRESHOLDS = np.arange(10, 61, 2.5) / 100
-_SCORING_S_A_VOXEL = 2e-7
-_MAX_SCORING_S, _MAX_SCORING_SHARE = 30, 0.03
 _VALIDATION_BATCHES = 16
 _CHANGE_A_JITTER, _NOISE_A_JITTER = 0.75, 0.25
 
@@ -98,7 +93,7 @@ def fit_model(
 ) -> tuple[Model, Fit, list[AnnotatedStack]]:
     """Give the model, its history, and the stacks that were held back.
 
-    `keep` is handed each best model so far, before its threshold is chosen.
+    `keep` is handed each best model so far, before it is balanced.
     """
     settings, start = request.settings, request.start
     rng = np.random.default_rng(request.seed)
@@ -152,65 +147,22 @@ def fit_model(
         for _ in range(min(_epoch(held_back, settings), _VALIDATION_BATCHES))
     ]
 
-    also_scored = _affordable(training, request.budget)
-    scoring_s = sum(map(_scoring_s, [*validation, *also_scored]))
+    also_scored = affordable(training, request.budget)
     history = fit(
         network,
         batches,
         loss,
         loss_on(checks, loss, request.device),
         settings.schedule(_epoch(examples, settings), request.seed),
-        budget=request.budget.share(0.98, reserve_s=2 + scoring_s),
+        budget=request.budget.share(0.98, reserve_s=2 + scoring_s([*validation, *also_scored])),
         device=request.device,
         checkpoint=checkpoint,
         keep=keep and (lambda _, history: keep(packed(limits, history, {}))),
         title=title,
     )
     predict = WindowedNetwork(network, 1, request.device).predict
-    candidates = [replace(limits, threshold=threshold) for threshold in _THRESHOLDS.tolist()]
-    held, seen = (
-        _score(side, predict, preprocessing, candidates) for side in (validation, also_scored)
-    )
-    best = least_biased(list(map(operator.add, held, seen)))
-    return packed(candidates[best], history, paper_scores(held[best])), history, validation
-
-
-def least_biased(scores: Sequence[ObjectScore]) -> int:
-    """Choose the best F1, less twice the count error: F1 alone prefers to count too few.
-
-    The scores pool held-back and training stacks. The held-back are too few to balance a count
-    within 1%. Stacks that the network knows by heart are right at any threshold, so do no harm.
-
-    >>> least_biased([ObjectScore(matched=95, predicted=96, true=100), ObjectScore(96, 100, 100)])
-    1
-    """
-    return int(np.argmax([s.f1 - 2 * abs(s.predicted / s.true - 1) for s in scores]))
-
-
-def _score(
-    stacks: Sequence[AnnotatedStack],
-    predict: Callable[[np.ndarray], np.ndarray],
-    preprocessing: Preprocessing,
-    candidates: Sequence[Limits],
-) -> list[ObjectScore]:
-    scores = [ObjectScore()] * len(candidates)
-    for stack in stacks:
-        binned = predict(preprocessing(stack.channels))[0]
-        planes = list(preprocessing.unbin(binned, stack.shape))
-        for index, candidate in enumerate(candidates):
-            scores[index] += score_neurons(find_neurons(planes, candidate), stack.neurons)
-    return scores
-
-
-def _scoring_s(stack: AnnotatedStack) -> float:
-    return _SCORING_S_A_VOXEL * stack.channels[0].size
-
-
-def _affordable(stacks: Sequence[AnnotatedStack], budget: Budget) -> list[AnnotatedStack]:
-    """As many stacks, from all the animals, as there is time to score."""
-    spare_s = min(_MAX_SCORING_S, _MAX_SCORING_SHARE * budget.left_s)
-    count = int(spare_s / max(map(_scoring_s, stacks)))
-    return [stacks[index] for index in spread_indices(len(stacks), count)]
+    limits, score = balance(predict, preprocessing, limits, validation, also_scored)
+    return packed(limits, history, paper_scores(score)), history, validation
 
 
 def _limits(stacks: Sequence[AnnotatedStack], settings: Settings) -> Limits:
