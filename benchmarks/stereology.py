@@ -30,7 +30,7 @@ from volproc.models.file import load_model
 from volproc.models.mimo import MimoUNet
 from volproc.models.neuron_finder import NeuronFinder
 from volproc.models.weights import build_network
-from volproc.simulate.brightfield import write_study
+from volproc.simulate.brightfield import Protocol, write_study
 from volproc.training.best_focus_data import load_stacks
 
 TRAINING_SEEDS = range(41, 45)
@@ -67,7 +67,7 @@ def bias(scratch: Path, args: argparse.Namespace) -> None:
     tree, totals_file = scratch / "animals", scratch / "totals.json"
     if not totals_file.exists():
         seeds = range(FIRST_TEST_SEED, FIRST_TEST_SEED + args.animals)
-        totals_file.write_text(json.dumps(write_study(tree, seeds)))
+        totals_file.write_text(json.dumps(write_study(tree, seeds, Protocol(planes=args.planes))))
     totals = json.loads(totals_file.read_text())
     options = ["--set", f"sheet_file={tree / 'design.csv'}", "--set", f"frame_px={FRAME_PX}"]
     study = volproc(
@@ -76,8 +76,9 @@ def bias(scratch: Path, args: argparse.Namespace) -> None:
     frame, rows = Frame.centred(256, 256, FRAME_PX), []
     for animal in study["animals"]:
         truths = (tree / animal["animal"]).rglob("*_truth.tif")
-        cells = [cell for path in truths for cell in read_neurons(path, (5, 256, 256))]
-        true_count = sum(0 < cell.plane < 4 and frame.counts(cell.outline) for cell in cells)
+        cells = [cell for path in truths for cell in read_neurons(path, (args.planes, 256, 256))]
+        inner = (cell for cell in cells if 0 < cell.plane < args.planes - 1)
+        true_count = sum(frame.counts(cell.outline) for cell in inner)
         ratio, detected = (
             animal["estimate"] / totals[animal["animal"]],
             animal["counted"] / true_count,
@@ -151,6 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=10, help="for each fold")
     parser.add_argument("--workers", type=int, help="threads for training")
     parser.add_argument("--animals", type=int, default=57)
+    parser.add_argument("--planes", type=int, default=5, help="for bias; use a new SCRATCH")
     parser.add_argument("--stacks", type=int, nargs="+", default=[500, 1000, 2000])
     args = parser.parse_args()
     args.model = args.model or args.scratch / "model.safetensors"
