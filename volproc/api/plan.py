@@ -210,7 +210,7 @@ class _Planner:
 
         if as_study:  # its stacks are not stored, and are shared out among the workers
             tables = whole([one["stages"]["tables"]["disk_bytes"] for one in timed])
-            seconds = whole(stage_s("find")) / min(self.room.workers, len(members))
+            seconds = whole(stage_s("findings")) / min(self.room.workers, len(members))
             return found | {"seconds": round(seconds, 2), "disk_bytes": round(tables)}
         seconds, serial_s, disk_bytes = (
             whole([one[key] for one in timed])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import cv2
@@ -22,6 +22,7 @@ from volproc.io.findings import (
     encode_findings,
     findings_file,
     pack_neurons,
+    read_findings,
 )
 from volproc.io.fingerprint import checksum, digest
 from volproc.io.image import Image
@@ -40,7 +41,7 @@ _BATCH_STACKS = (8, 256)
 _OPENED_TOGETHER = 8  # headers parse a third faster before the network has flushed the caches
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Search:
     """All that decides what is found in a stack."""
 
@@ -104,6 +105,19 @@ def _noting_failure(blank: Finding, findings: list[Finding]) -> Iterator[None]:
         findings.append(msgspec.structs.replace(blank, problem=str(error)))
 
 
+def search_stack(job: Job, image: Image, search: Search, fingerprint: str) -> Finding:
+    """Search a stack that is in no study."""
+    blank = Finding(Location.of(image.name).name, "", "", image.name, fingerprint)
+
+    def find() -> Outcome:
+        task = partial(search.in_image, image, blank)
+        finding = job.engine.call(task, gpu=search.device != "cpu")
+        return Outcome({findings_file(job.store, job.name).url: encode_findings([finding])})
+
+    job.run_here("findings", fingerprint, find)
+    return read_findings(job.store, job.name)[0]
+
+
 def search_stacks(
     job: Job, stacks: Sequence[Stack], search: Search, reading: Reading, settings: str
 ) -> tuple[list[Finding], int]:
@@ -144,11 +158,11 @@ def search_stacks(
     job.run(stage)
     known |= _batch_findings(job)
     findings = [known.pop(stack.name) for stack in stacks] + [_gone(f) for f in known.values()]
-    keep_findings(job, findings)
+    _keep_findings(job, findings)
     return findings, len(todo)
 
 
-def keep_findings(job: Job, findings: Iterable[Finding]) -> None:
+def _keep_findings(job: Job, findings: Iterable[Finding]) -> None:
     file, data = findings_file(job.store, job.name), encode_findings(findings)
     job.run_here("findings", checksum(data), lambda: Outcome({file.url: data}))
 
@@ -161,7 +175,7 @@ def _known_findings(job: Job) -> dict[str, Finding]:
         name not in known or known[name].fingerprint != f.fingerprint
         for name, f in interrupted.items()
     ):
-        keep_findings(job, (known | interrupted).values())
+        _keep_findings(job, (known | interrupted).values())
     return known | interrupted
 
 

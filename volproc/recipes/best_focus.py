@@ -30,7 +30,7 @@ from volproc.kernels.neurons import Limits, Neuron, paint_labels
 from volproc.models.neuron_card import check_stack, model_limits
 from volproc.ops.estimates import CountedStack, Counting, Record, count_stacks, estimate_animals
 from volproc.ops.label import label_grid, write_label_image
-from volproc.ops.neuron_search import Search, keep_findings, search_stacks
+from volproc.ops.neuron_search import Search, search_stack, search_stacks
 from volproc.ops.neuron_tables import neuron_columns, record_columns, stack_record, write_tables
 from volproc.ops.result import Result
 from volproc.ops.target import Reading
@@ -87,10 +87,7 @@ def run(request: Request) -> Result:
 
     def work(job: Job, channel: Channel, fingerprint: str) -> None:
         fingerprint = digest(fingerprint, search.model.sha256, used)
-        blank = Finding(Location.of(image.name).name, "", "", image.name, fingerprint)
-        task = partial(search.in_image, channel.image, blank)
-        finding = job.engine.call(task, gpu=search.device != "cpu")
-        keep_findings(job, [finding])
+        finding = search_stack(job, channel.image, search, fingerprint)
         (stack,) = count_stacks([finding], Plan({finding.name: design}, set(), []), counting)
         tables = {
             job.name: neuron_columns([stack], placed=False),
@@ -116,7 +113,7 @@ def run(request: Request) -> Result:
 
 def steps(order: Order, image: Image) -> list[Step]:
     whole = BlockGrid(image.info.shape, image.info.shape)
-    return [Step("find", whole, 8 * image.info.channels, WINDOW_BYTES)]
+    return [Step("findings", whole, 8 * image.info.channels, WINDOW_BYTES)]
 
 
 @dataclass(frozen=True)

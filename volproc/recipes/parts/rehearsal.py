@@ -144,6 +144,5 @@ def _run(module: ModuleType, order: Order, miniature: Image, *, with_ingest: boo
                 if with_ingest or name != IMAGE_JOB:
                     cost.seconds[stage] = records.seconds * (1 if is_serial(stage) else busy_cores)
                     cost.disk_bytes[stage] = sum(file.size for _, file in records.files())
-    cost.seconds["find" if _trial(module) == "whole" else "start"] = max(outside_s, 0)
-    cost.seconds.setdefault("start", 0)
+    cost.seconds["start"] = max(outside_s, 0)
     return cost
