@@ -24,6 +24,6 @@ def open(
     in_store = (
         isinstance(image, ZarrImage)
         and isinstance(source, Place)
-        and (image.group or Location.of(source) != image.location)  # not a bare array
+        and not image.is_bare_array_at(Location.of(source))
     )
     return Volume(image, Store.open(source, series) if in_store else None)

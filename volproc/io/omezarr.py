@@ -50,6 +50,10 @@ class ZarrImage(Image):
     def fingerprint(self) -> str:
         return self.array.location.fingerprint()
 
+    def is_bare_array_at(self, location: Location) -> bool:
+        """Whether `location` is this array itself, and so no store that could hold results."""
+        return self.group is None and location == self.location
+
     def factors(self, level: int) -> tuple[float, ...]:
         """How much coarser a level is than level 0, on (t, z, y, x)."""
         pairs = zip(self.levels[level].scale, self.levels[0].scale, strict=True)
@@ -101,8 +105,10 @@ def zarr_series(source: Place) -> list[Location]:
     )
 
 
-def linked_axes(location: Location) -> str | None:
-    """The axes with which a store of results read the source that it points at."""
+def linked_axes(location: Location, series: list[Location]) -> str | None:
+    """The axes with which a store of results read its source. `series` is its `zarr_series`."""
+    if series == [location]:  # it points nowhere, so its metadata need not be read again
+        return None
     node = find_node(location)
     own = ZarrGroup(location, node[0]).attributes().get("volproc", {}) if node else {}
     return own.get("source_axes") if own.get("source") else None
@@ -124,7 +130,7 @@ def open_zarr(source: Place, *, series: int | None = None, axes: str | None = No
             )
         if not 0 <= (series or 0) < len(found):
             raise VolprocError(f"{source} has no series {series}: it has 0 to {len(found) - 1}.")
-        return _open_node(found[series or 0], axes or linked_axes(Location.of(source)))
+        return _open_node(found[series or 0], axes or linked_axes(Location.of(source), found))
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise VolprocError(
             f"Cannot read {source}: its metadata is not valid OME-Zarr ({error!r})."

@@ -56,7 +56,8 @@ def open_series(
     if isinstance(source, Image):
         openers = [("", lambda: source)]
     elif store := _zarr_store(source):
-        places, axes = zarr_series(store), axes or linked_axes(store)
+        places = zarr_series(store)
+        axes = axes or linked_axes(store, places)
         openers = [(p.relative_to(store), partial(open_zarr, p, axes=axes)) for p in places]
     elif isinstance(source, Entry) or is_place(source):
         found = source.open() if isinstance(source, Entry) else _file_series(source)

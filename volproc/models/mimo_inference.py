@@ -1,6 +1,7 @@
 """Runs a MIMO U-Net over any number of planes of any size, without seams."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -62,15 +63,12 @@ class WindowedNetwork:
 
         A softmax's background class is left out.
         """
+        predict = partial(self.predict_box, lambda box: planes[box.slices], planes.shape)
         if max(planes.shape[1:]) <= tile_px:
-            return self.predict_box(
-                lambda box: planes[box.slices], planes.shape, Box.of(planes.shape)
-            )
+            return predict(Box.of(planes.shape))
         result = np.empty((self.maps, *planes.shape), np.float32)
         for tile in BlockGrid(planes.shape, (len(planes), tile_px, tile_px)):
-            result[:, *tile.slices] = self.predict_box(
-                lambda box: planes[box.slices], planes.shape, tile
-            )
+            result[:, *tile.slices] = predict(tile)
         return result
 
     def predict_box(self, read: Callable[[Box], np.ndarray], shape: Shape, box: Box) -> np.ndarray:

@@ -19,7 +19,7 @@ from volproc.io.location import Location, Place
 from volproc.io.omezarr import ZarrImage, open_zarr
 from volproc.io.sources import open_image
 from volproc.io.store import IMAGE_JOB, PREDICTIONS, Store, check_name, store_holding
-from volproc.io.zarr_group import NGFF_VERSIONS
+from volproc.io.zarr_group import NGFF_VERSIONS, ZarrGroup
 from volproc.ops.ingest import content_fingerprint, ingest_image, pixel_fingerprint
 from volproc.ops.result import Result, Volume
 
@@ -61,7 +61,7 @@ def _home_of(source: Any, image: ZarrImage) -> Location | None:
     if isinstance(source, Volume) and source.store:
         return source.store.location
     home = Location.of(source) if isinstance(source, Place) else image.location
-    return None if image.group is None and home == image.location else home
+    return None if image.is_bare_array_at(home) else home
 
 
 @dataclass
@@ -138,14 +138,16 @@ class Target:
             provenance = {"image": link, "source": self.image.name, **(provenance or {})}
             with open_job(engine, compute, self.store, name, identity, provenance) as job:
                 if not image.location.is_within(self.store.location):
-                    self.store.group.update(lambda attributes: _linked(attributes, link, image))
+                    _link_source(self.store.group, link, image)
                 work(job, Channel(image, channel), digest(source, channel, image.array.axes))
         return Result(self.store, name, self.scratch)
 
 
-def _linked(attributes: dict[str, Any], link: str, image: ZarrImage) -> dict[str, Any]:
-    if "multiscales" in attributes.get("ome", attributes):  # it opens as its own image
+def _link_source(group: ZarrGroup, link: str, image: ZarrImage) -> None:
+    def linked(attributes: dict[str, Any]) -> dict[str, Any]:
         source = {"source": link}
-    else:
-        source = {"source": link, "source_axes": image.array.axes}
-    return {**attributes, "volproc": attributes.get("volproc", {}) | source}
+        if "multiscales" not in group.ome(attributes):  # or it opens as its own image
+            source["source_axes"] = image.array.axes
+        return {**attributes, "volproc": attributes.get("volproc", {}) | source}
+
+    group.update(linked)

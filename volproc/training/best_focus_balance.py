@@ -47,24 +47,23 @@ def balance(
     """Give the steps after the network, and their score on the held-back stacks."""
     stacks = [*held_back, *trained_on]
     outputs = [(stack, predict(preprocessing(stack.channels))[0]) for stack in stacks]
+    limits = _choose_threshold(outputs, preprocessing, limits)
 
     def found(stack: AnnotatedStack, binned: np.ndarray, logit: float) -> list[Neuron]:
         lean_inwards(binned := binned.copy(), logit)
         return find_neurons(preprocessing.unbin(binned, stack.shape), limits)
 
-    def inner_error(logit: float) -> int:
+    def inner_count(logit: float) -> int:
         return sum(
-            _count_inner(found(stack, binned, logit), stack, limits)
-            - _count_inner(stack.neurons, stack, limits)
-            for stack, binned in outputs
+            _count_inner(found(stack, binned, logit), stack, limits) for stack, binned in outputs
         )
 
-    limits = _choose_threshold(outputs, preprocessing, limits)
+    true_count = sum(_count_inner(stack.neurons, stack, limits) for stack in stacks)
     # The count between the guards makes the estimate. A network leans by a percent or two in
     # giving a cell to a guard plane or to its neighbour, which no threshold mends.
     logit = min(
         _INWARD_LOGITS.tolist(),
-        key=lambda logit: abs(inner_error(logit)) + _CELLS_A_LOGIT * abs(logit),
+        key=lambda logit: abs(inner_count(logit) - true_count) + _CELLS_A_LOGIT * abs(logit),
     )
     scores = (
         score_neurons(found(stack, binned, logit), stack.neurons)
